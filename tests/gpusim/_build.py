@@ -14,6 +14,7 @@ import tempfile
 from pathlib import Path
 
 SOURCES = Path(__file__).resolve().parent / "csrc"
+EXPORTS = SOURCES / "exports.map"
 SITE = Path(sysconfig.get_paths()["purelib"])
 TF_INCLUDE = SITE / "tensorflow/include"
 CUDA_12_INCLUDE = TF_INCLUDE / "external/cuda_cudart/include"
@@ -27,8 +28,11 @@ SONAMES = [
     "libcuda.so.1",
     "libnvidia-ml.so.1",
     "libcudart.so.12",
+    "libcudart.so.13",
     "libcublas.so.12",
+    "libcublas.so.13",
     "libcublasLt.so.12",
+    "libcublasLt.so.13",
     "libcudnn.so.9",
     "libcufft.so.11",
     "libcusolver.so.11",
@@ -80,7 +84,7 @@ def library() -> Path:
 def _fingerprint() -> str:
     """Hash all that a build depends on: the sources, this recipe and the installed CUDA packages."""
     digest = hashlib.sha256()
-    for path in (Path(__file__), *sorted(SOURCES.glob("*.[ch]"))):
+    for path in (Path(__file__), EXPORTS, *sorted(SOURCES.glob("*.[ch]"))):
         digest.update(path.read_bytes())
     for stem in ("nvidia", "tensorflow"):
         for package in sorted(SITE.glob(f"{stem}*.dist-info")):
@@ -106,7 +110,8 @@ def _compile(scratch: Path) -> Path:
     folder = scratch / "lib"
     folder.mkdir()
     sources = [path for path in sorted(SOURCES.glob("*.c")) if path != properties]
-    cc("-shared", *sources, "stubs.c", "properties12.o", "properties13.o", "-o", folder / LIBRARY_NAME)
+    inputs = [*sources, "stubs.c", "properties12.o", "properties13.o"]
+    cc("-shared", f"-Wl,--version-script={EXPORTS}", *inputs, "-o", folder / LIBRARY_NAME)
     for name in SONAMES:
         (folder / name).symlink_to(LIBRARY_NAME)
     return folder
