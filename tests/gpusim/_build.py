@@ -14,7 +14,6 @@ import tempfile
 from pathlib import Path
 
 SOURCES = Path(__file__).resolve().parent / "csrc"
-EXPORTS = SOURCES / "exports.map"
 SITE = Path(sysconfig.get_paths()["purelib"])
 TF_INCLUDE = SITE / "tensorflow/include"
 CUDA_12_INCLUDE = TF_INCLUDE / "external/cuda_cudart/include"
@@ -22,21 +21,25 @@ CUDA_13 = SITE / "nvidia/cu13"
 CUDNN = SITE / "nvidia/cudnn"
 
 LIBRARY_NAME = "libgpusim.so"
+# Wheels find the real libraries of these names through their RPATH, which outranks LD_LIBRARY_PATH, and JAX then takes
+# its functions from that handle. A name that is already loaded outranks both, so the simulator is preloaded under each.
+PRELOADED_SONAMES = ["libcudart.so.13", "libcublas.so.13", "libcublasLt.so.13", "libcudnn.so.9"]
 # The names under which the frameworks dlopen the libraries that the simulator stands in for.
 SONAMES = [
+    *PRELOADED_SONAMES,
     "libcuda.so",
     "libcuda.so.1",
     "libnvidia-ml.so.1",
     "libcudart.so.12",
-    "libcudart.so.13",
     "libcublas.so.12",
-    "libcublas.so.13",
     "libcublasLt.so.12",
-    "libcublasLt.so.13",
-    "libcudnn.so.9",
     "libcufft.so.11",
     "libcusolver.so.11",
 ]
+# TensorFlow ignores the cards unless it can open this one, but JAX calls into it. So the link lives in a subfolder that
+# is searched after the real library's.
+FALLBACK_FOLDER = "fallback"
+FALLBACK_SONAME = "libcusparse.so.12"
 # Each library's "not supported" status, for functions whose callers would go on to use an unwritten pointer or size.
 REFUSALS = {
     r"nvml": 3,
@@ -84,7 +87,7 @@ def library() -> Path:
 def _fingerprint() -> str:
     """Hash all that a build depends on: the sources, this recipe and the installed CUDA packages."""
     digest = hashlib.sha256()
-    for path in (Path(__file__), EXPORTS, *sorted(SOURCES.glob("*.[ch]"))):
+    for path in (Path(__file__), *sorted(SOURCES.glob("*.[ch]"))):
         digest.update(path.read_bytes())
     for stem in ("nvidia", "tensorflow"):
         for package in sorted(SITE.glob(f"{stem}*.dist-info")):
@@ -102,6 +105,9 @@ def _compile(scratch: Path) -> Path:
     # Weak, so that a function defined in the sources takes the place of its stub.
     stubs = (f"__attribute__((weak)) int {name}(void) {{ return {_stub_status(name)}; }}\n" for name in _api_names())
     (scratch / "stubs.c").write_text("".join(stubs))
+    # PyTorch asks each library for a symbol version named after it. Empty ones satisfy the loader and leave the
+    # functions unversioned, so that they match the references of any CUDA release.
+    (scratch / "versions.map").write_text("".join(f"{name} {{}};\n" for name in PRELOADED_SONAMES))
 
     properties = SOURCES / "properties.c"
     cc(f"-I{CUDA_12_INCLUDE}", "-c", properties, "-o", "properties12.o")
@@ -109,11 +115,15 @@ def _compile(scratch: Path) -> Path:
 
     folder = scratch / "lib"
     folder.mkdir()
-    sources = [path for path in sorted(SOURCES.glob("*.c")) if path != properties]
+    cudnn8 = SOURCES / "cudnn8.c"
+    sources = [path for path in sorted(SOURCES.glob("*.c")) if path not in (properties, cudnn8)]
     inputs = [*sources, "stubs.c", "properties12.o", "properties13.o"]
-    cc("-shared", f"-Wl,--version-script={EXPORTS}", *inputs, "-o", folder / LIBRARY_NAME)
+    cc("-shared", "-Wl,--version-script=versions.map", *inputs, "-o", folder / LIBRARY_NAME)
+    cc("-shared", cudnn8, "-Wl,--no-as-needed", f"-L{folder}", f"-l:{LIBRARY_NAME}", "-o", folder / "libcudnn.so.8")
     for name in SONAMES:
         (folder / name).symlink_to(LIBRARY_NAME)
+    (folder / FALLBACK_FOLDER).mkdir()
+    (folder / FALLBACK_FOLDER / FALLBACK_SONAME).symlink_to(Path("..", LIBRARY_NAME))
     return folder
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from gpusim._build import CUDA_13, library
+from gpusim._build import CUDA_13, FALLBACK_FOLDER, PRELOADED_SONAMES, library
 
 MAX_CARDS = 8  # as in csrc/cards.h
 MAX_MIB = 9_999_999
@@ -33,6 +33,7 @@ def cards(*mib: int, context_mib: int = CONTEXT_MIB) -> Iterator[dict[str, str]]
     """
     check_sizes(mib, context_mib)
     simulator = library()
+    search_path = [simulator.parent, CUDA_13 / "lib", simulator.parent / FALLBACK_FOLDER]
     with tempfile.NamedTemporaryFile(prefix="gpusim-") as ledger:
         yield {
             "GPUSIM_MIB": ",".join(map(str, mib)),
@@ -41,8 +42,10 @@ def cards(*mib: int, context_mib: int = CONTEXT_MIB) -> Iterator[dict[str, str]]
             # Autotuners check what kernels wrote, and CUDA graphs are not simulated.
             **_prepended("XLA_FLAGS", " ", "--xla_gpu_autotune_level=0", "--xla_gpu_enable_command_buffer="),
             "TF_CUDNN_USE_AUTOTUNE": "0",
-            **_prepended("LD_PRELOAD", os.pathsep, simulator),
-            **_prepended("LD_LIBRARY_PATH", os.pathsep, simulator.parent, CUDA_13 / "lib"),
+            # Left to choose, JAX also looks for a TPU, which can mean asking a cloud's metadata server.
+            "JAX_PLATFORMS": "cuda,cpu",
+            **_prepended("LD_PRELOAD", os.pathsep, simulator, *PRELOADED_SONAMES),
+            **_prepended("LD_LIBRARY_PATH", os.pathsep, *search_path),
             **_prepended("PATH", os.pathsep, Path(sys.executable).parent),
         }
 

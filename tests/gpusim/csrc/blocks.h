@@ -2,6 +2,8 @@
 #pragma once
 #include <stddef.h>
 
+#pragma GCC visibility push(hidden)
+
 /* The first three are cudaMemoryType values. */
 typedef enum {
     UNKNOWN,
@@ -25,3 +27,5 @@ Block block_remove(const void *pointer);
 
 /* The cudaMemoryType of the block around `pointer`. Sets `*ordinal` unless that is UNKNOWN. */
 Kind pointer_kind(const void *pointer, int *ordinal);
+
+#pragma GCC visibility pop

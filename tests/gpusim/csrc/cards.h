@@ -2,6 +2,8 @@
 #pragma once
 #include <stdint.h>
 
+#pragma GCC visibility push(hidden)
+
 enum {
     MAX_CARDS = 8,
     NO_CARD = -1,
@@ -19,3 +21,5 @@ int card_on_pci_bus(int bus);
 void card_pci_bus_id(int card, char *text, int size);
 void card_uuid(int card, char bytes[UUID_BYTES]);
 void card_uuid_text(int card, char text[UUID_TEXT_BYTES]);
+
+#pragma GCC visibility pop

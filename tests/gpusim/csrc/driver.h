@@ -6,9 +6,13 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#pragma GCC visibility push(hidden)
+
 /* The handle of a device's context, which doubles as that of its pool. */
 void *context_of(int ordinal);
 int context_ordinal(const void *context);
+
+#pragma GCC visibility pop
 
 int cuDeviceGetAttribute(int *value, int attribute, int ordinal);
 int cuDeviceGetPCIBusId(char *id, int size, int ordinal);

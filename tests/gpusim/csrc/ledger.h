@@ -4,6 +4,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#pragma GCC visibility push(hidden)
+
 enum {
     MAX_HOLDERS = 64, /* on one card */
 };
@@ -26,3 +28,5 @@ bool card_has_context(int card);
 int card_open_context(int card);
 int card_charge(int card, int64_t bytes); /* negative to give memory back */
 int card_memory(int card, size_t *free, size_t *total);
+
+#pragma GCC visibility pop

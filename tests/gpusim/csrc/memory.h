@@ -5,6 +5,8 @@
 
 #include "blocks.h"
 
+#pragma GCC visibility push(hidden)
+
 static inline uint64_t round_up(uint64_t bytes, uint64_t step) {
     return (bytes + step - 1) / step * step;
 }
@@ -17,3 +19,5 @@ int memory_free(void *pointer);
 int memory_copy(void *to, const void *from, size_t bytes);
 int memory_fill_bytes(void *to, uint8_t value, size_t count);
 int memory_fill_words(void *to, uint32_t value, size_t count);
+
+#pragma GCC visibility pop

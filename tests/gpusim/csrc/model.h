@@ -1,6 +1,8 @@
 /* What every simulated card claims to be: an A100-class card under a CUDA 13 driver. */
 #pragma once
 
+#pragma GCC visibility push(hidden)
+
 #define CARD_NAME "Simulated GPU"
 #define DRIVER_RELEASE "580.0.0"
 
@@ -36,3 +38,5 @@ enum {
 
 /* The value of a CUdevice_attribute, whose numbers cudaDeviceAttr shares. Those not modelled are 0. */
 int card_attribute(int attribute, int card);
+
+#pragma GCC visibility pop

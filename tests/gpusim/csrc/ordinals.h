@@ -2,6 +2,8 @@
 #pragma once
 #include <stdbool.h>
 
+#pragma GCC visibility push(hidden)
+
 enum {
     NO_ORDINAL = -2, /* cudaInvalidDeviceId */
 };
@@ -21,3 +23,5 @@ int no_card_status(void);
 
 /* As with the real driver, the child of a process that has made a CUDA call cannot use CUDA. */
 bool forked_after_init(void);
+
+#pragma GCC visibility pop

@@ -3,6 +3,8 @@
 #pragma once
 #include <stdint.h>
 
+#pragma GCC visibility push(hidden)
+
 /* Takes memory from the pool, growing it if need be, or gives it back if `bytes` is negative. */
 int pool_charge(int card, int64_t bytes);
 
@@ -11,3 +13,5 @@ void pool_trim(int card, uint64_t keep);
 
 int pool_get_attribute(int card, int attribute, void *value);
 int pool_set_attribute(int card, int attribute, const void *value);
+
+#pragma GCC visibility pop
