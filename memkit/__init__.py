@@ -1,0 +1,73 @@
+"""One memory cap and one out-of-memory diagnosis for every framework in the process.
+
+The names load on first use, so that importing memkit costs next to nothing.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from memkit.diagnosis.api import diagnose, is_oom, scan
+    from memkit.limits.api import limit
+    from memkit.live.hooks import install, load_ipython_extension
+    from memkit.live.release import release
+    from memkit.live.report import Report
+    from memkit.live.usage import usage
+    from memkit.live.watch import Watch, watch
+    from memkit.model import LimitError, MemkitError, MemkitWarning
+    from memkit.plugins._registry import backends, register
+    from memkit.recovery.accumulate import accumulate
+    from memkit.recovery.chunked import chunked
+    from memkit.recovery.search import find_batch_size
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "LimitError",
+    "MemkitError",
+    "MemkitWarning",
+    "Report",
+    "Watch",
+    "accumulate",
+    "backends",
+    "chunked",
+    "diagnose",
+    "find_batch_size",
+    "install",
+    "is_oom",
+    "limit",
+    "load_ipython_extension",
+    "register",
+    "release",
+    "scan",
+    "usage",
+    "watch",
+]
+
+_HOMES = {
+    "diagnosis.api": ("diagnose", "is_oom", "scan"),
+    "limits.api": ("limit",),
+    "live.hooks": ("install", "load_ipython_extension"),
+    "live.release": ("release",),
+    "live.report": ("Report",),
+    "live.usage": ("usage",),
+    "live.watch": ("Watch", "watch"),
+    "model": ("LimitError", "MemkitError", "MemkitWarning"),
+    "plugins._registry": ("backends", "register"),
+    "recovery.accumulate": ("accumulate",),
+    "recovery.chunked": ("chunked",),
+    "recovery.search": ("find_batch_size",),
+}
+
+if not TYPE_CHECKING:  # a visible __getattr__ would hide users' typos from their type checker
+
+    def __getattr__(name):
+        for home, names in _HOMES.items():
+            if name in names:
+                value = globals()[name] = getattr(import_module(f"memkit.{home}"), name)
+                return value
+        raise AttributeError(f"module 'memkit' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,1 @@
+"""Backends for what lies beneath or beside the frameworks."""

@@ -1,0 +1,130 @@
+"""The CUDA and HIP runtimes and their libraries, whose wording every framework passes on."""
+
+import re
+
+from attrs import evolve
+
+from memkit.model import Device, Failure
+from memkit.plugins import Excerpt, Format
+
+_OUTSIDE = Failure(memory="device", device=Device(kind="gpu"), outside_allocator=True)
+_SYMPTOM = evolve(_OUTSIDE, certain=False)
+_HOST_CALL = re.compile(r"pin_memory|cuda(?:HostAlloc|MallocHost|HostRegister)|cuMemHostAlloc")
+
+
+def _maybe_pinned(failure: Failure, excerpt: Excerpt) -> Failure:
+    """The runtime has one error code for device memory and for page-locked host memory."""
+    if _HOST_CALL.search(excerpt.before[-600:]):
+        return evolve(failure, memory="pinned", device=None, outside_allocator=False)
+    return failure
+
+
+class CudaBackend:
+    name = "cuda"
+    module = None
+    contract = 1
+    formats = (
+        Format(
+            name="cuda-runtime",
+            versions="CUDA and HIP",
+            sample="RuntimeError: CUDA error: out of memory",
+            keywords=["of memory", "OUT_OF_", "MemoryAlloc", "OutOfMemory"],
+            pattern=r"""
+                (?:CUDA|[Cc]uda|HIP|hip|MUSA) (?:[Rr]untime )?(?:[Ee]rror|[Ff]ailure|failed|call)
+                [^\n]{0,60}?out of memory
+                |CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|hipErrorOutOfMemory|hipErrorMemoryAllocation
+            """,
+            facts=_OUTSIDE,
+            refine=_maybe_pinned,
+        ),
+        Format(
+            name="cuda-context",
+            versions="CUDA",
+            sample="failed call to cuDevicePrimaryCtxRetain: CUDA_ERROR_OUT_OF_MEMORY",
+            keywords=["of memory", "OUT_OF_"],
+            pattern=r"""
+                (?:for CUDA device ordinal {index}: \w+: )?failed call to cu\w+: CUDA_ERROR_OUT_OF_MEMORY
+                |implicit initialization on GPU:{index} failed\. Status: out of memory
+            """,
+            details=r"total memory reported: {total}",
+            facts=_OUTSIDE,
+        ),
+        Format(
+            name="cuda-library-allocation",
+            versions="cuBLAS, cuDNN, cuFFT, cuSOLVER, cuSPARSE and their HIP twins",
+            sample="CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+            keywords=["ALLOC", "AllocFailed"],
+            pattern=r"(?:CU|HIP)[A-Z]{3,6}_(?:[A-Z_]{1,40}_)?ALLOC(?:ATION)?_FAILED|miopenStatusAllocFailed",
+            facts=_OUTSIDE,
+        ),
+        Format(
+            name="cuda-library-start",
+            versions="cuBLAS, cuDNN and cuSOLVER",
+            sample="RuntimeError: cuDNN error: CUDNN_STATUS_NOT_INITIALIZED",
+            keywords="_STATUS_",
+            pattern=r"""
+                CU(?:DNN|BLAS)_STATUS_NOT_INITIALIZED|CUDNN_STATUS_INTERNAL_ERROR(?!_)
+                |CUSOLVER_STATUS_INTERNAL_ERROR, when calling cusolverDnCreate
+                |(?:[Cc]ould not|[Ff]ailed to) create cu(?:dnn|blas) handle: CU[A-Z_]{1,60}
+            """,
+            facts=_SYMPTOM,
+        ),
+        Format(
+            name="nccl-allocation",
+            versions="NCCL 2",
+            sample="include/alloc.h:185 NCCL WARN Failed to CUDA calloc 4194304 bytes",
+            keywords="Failed to CUDA",
+            pattern=r"Failed to CUDA (?:calloc|malloc)(?: async)? {requested}",
+            facts=_OUTSIDE,
+        ),
+        Format(
+            name="nccl-host-allocation",
+            versions="NCCL 2",
+            sample="NCCL WARN Failed to CUDA host alloc 4194304 bytes",
+            keywords="Failed to CUDA",
+            pattern=r"Failed to CUDA host alloc {requested}",
+            facts=Failure(memory="pinned"),
+        ),
+        Format(
+            name="nccl-shared-memory",
+            versions="NCCL 2",
+            sample="NCCL WARN Error: failed to extend /dev/shm/nccl-a1B2c3 to 4194304 bytes",
+            keywords="nccl-",
+            pattern=r"""
+                failed to extend /dev/shm/nccl-[\w-]{1,80}? to {requested}
+                |while creating shared memory segment (?:/dev/shm/)?nccl-[\w-]{1,80} \(size {requested}\)
+                (?!, error: (?!No space|Cannot alloc)\w)
+            """,
+            facts=Failure(memory="shared"),
+        ),
+        Format(
+            name="level-zero",
+            versions="Intel oneAPI",
+            sample="UR backend failed. UR backend returns:40 (UR_RESULT_ERROR_OUT_OF_RESOURCES)",
+            keywords="OUT_OF_",
+            pattern=r"(?:(?:UR|ZE)_RESULT|PI)_ERROR_OUT_OF_(?:RESOURCES|DEVICE_MEMORY)",
+            facts=evolve(_SYMPTOM, device=Device(kind="xpu")),
+        ),
+        Format(
+            name="cuda-other-error",
+            role="lookalike",
+            sample="RuntimeError: CUDA error: device-side assert triggered",
+            keywords=["assert triggered", "], thread: [", "illegal memory", "Loaded runtime", "is insufficient"],
+            pattern=r"""
+                device-side assert triggered|\], thread: \[\d+,\d+,\d+\] Assertion|an illegal memory access
+                |Loaded runtime CuDNN library|driver version is insufficient
+            """,
+            facts=Failure(memory="device"),
+        ),
+        Format(
+            name="collective-abort",
+            role="aftermath",
+            sample="Watchdog caught collective operation timeout: WorkNCCL(SeqNum=12, OpType=ALLREDUCE)",
+            keywords=["Watchdog caught", " by peer", "ncclRemote"],
+            pattern=r"Watchdog caught collective operation timeout|Connection (?:closed|reset) by peer|ncclRemoteError",
+            facts=Failure(notes=("NCCL time-outs or lost peers",)),
+        ),
+    )
+
+
+backend = CudaBackend()

@@ -1,0 +1,43 @@
+"""CuPy's memory pool."""
+
+from memkit.model import Device, Failure, Remedy
+from memkit.plugins import Advice, Case, Excerpt, Format, with_allocator
+
+_GPU = Failure(framework="cupy", memory="device", device=Device(kind="gpu"))
+
+
+def _capped(failure: Failure, excerpt: Excerpt) -> Failure:
+    return with_allocator(failure, limit_kind="pool") if excerpt.size("limit") else failure
+
+
+class CupyBackend:
+    name = "cupy"
+    module = "cupy"
+    contract = 1
+    formats = (
+        Format(
+            name="cupy-pool",
+            versions="CuPy 7 and later",
+            sample="Out of memory allocating 1,073,741,824 bytes (allocated so far: 7,516,192,768 bytes).",
+            keywords="of memory",
+            pattern=r"Out of memory allocating {requested} \(allocated so far:(?: {reserved})?",
+            details=r"limit set to: {limit}",
+            facts=_GPU,
+            refine=_capped,
+        ),
+        Format(
+            name="cupy-pool-old",
+            versions="CuPy up to 6",
+            sample="out of memory to allocate 1073741824 bytes (total 8589934592 bytes)",
+            keywords="of memory",
+            pattern=r"out of memory to allocate {requested} \(total",
+            facts=_GPU,
+        ),
+    )
+
+    def advise(self, case: Case) -> Advice:
+        pool = "cupy.get_default_memory_pool()"
+        return Advice((Remedy("raise_limit", "Lift the pool's limit.", f"{pool}.set_limit(size=0)"),))
+
+
+backend = CupyBackend()

@@ -1,0 +1,163 @@
+"""Python, C++, the kernel and the schedulers, when RAM runs out."""
+
+import re
+
+from attrs import evolve
+
+from memkit.model import Failure, Remedy
+from memkit.plugins import Advice, Case, Excerpt, Format
+
+_HOST = Failure(memory="host")
+_KILLED = evolve(_HOST, framework="os")
+_SOURCE_CODE = re.compile(r"(?:except|raise|class|isinstance)\b[^\n:]{0,80}$")
+
+
+def _unless_source_code(failure: Failure, excerpt: Excerpt) -> Failure | None:
+    return None if _SOURCE_CODE.search(excerpt.before[-100:]) else failure
+
+
+def _kernel(failure: Failure, excerpt: Excerpt) -> Failure:
+    notes = [
+        f"The kernel killed {found.fields['who']}." for found in excerpt.find_all(r"process (?P<who>\d+ \(\S+?\))")
+    ]
+    if "cgroup" in excerpt.text[:40] or "CONSTRAINT_MEMCG" in excerpt.text:
+        notes.append("The limit was its cgroup's (a container or a scheduler), not the machine's.")
+    return evolve(failure, notes=tuple(dict.fromkeys(notes[:1] + notes[-1:])))
+
+
+class OsBackend:
+    name = "os"
+    module = None
+    contract = 1
+    formats = (
+        Format(
+            name="python-memory-error",
+            versions="Python",
+            sample="MemoryError",
+            keywords="MemoryError",
+            pattern=r"(?<![A-Za-z])(?<!Of\n)MemoryError(?=:|\(\)|'>|\"|\s?$|\n)(?!: Unable to allocate|: std::bad)",
+            facts=evolve(_HOST, framework="python"),
+            refine=_unless_source_code,
+        ),
+        Format(
+            name="enomem",
+            versions="POSIX",
+            sample="OSError: [Errno 12] Cannot allocate memory",
+            keywords=["not allocate", "Errno 12]"],
+            pattern=r"\[Errno 12\]|Cannot allocate memory(?! in static TLS)",
+            facts=_KILLED,
+        ),
+        Format(
+            name="native-allocation",
+            versions="C++, Rust and OpenCV",
+            sample="terminate called after throwing an instance of 'std::bad_alloc'",
+            keywords=["bad_alloc", "bad alloc", "bytes failed", "to allocate"],
+            pattern=r"""
+                std::bad_alloc|(?<=:\s)bad allocation|memory allocation of {requested} failed
+                |Insufficient memory\) Failed to allocate {requested}
+            """,
+            facts=_HOST,
+        ),
+        Format(
+            name="windows-commit",
+            versions="Windows, in any language",
+            sample="OSError: [WinError 1455] The paging file is too small for this operation to complete",
+            keywords=["rror 1455", "paging file"],
+            pattern=r"WinError 1455|os error 1455|paging file is too small",
+            facts=_KILLED,
+        ),
+        Format(
+            name="kernel-oom-killer",
+            versions="Linux",
+            sample="Out of memory: Killed process 4242 (python) total-vm:9000000kB, anon-rss:8000000kB",
+            keywords=["of memory", "oom-kill"],
+            pattern=r"(?:Memory cgroup out|Out) of memory: Kill(?:ed)? process|invoked oom-killer|oom-kill:constraint",
+            facts=_KILLED,
+            refine=_kernel,
+        ),
+        Format(
+            name="slurm-oom",
+            versions="Slurm",
+            sample="slurmstepd: error: Detected 1 oom_kill event in StepId=42.0.",
+            keywords=["oom-kill", "oom_kill", "Of Memory", "memory limit", "OUT_OF_"],
+            pattern=r"""
+                Detected \d+ oom[-_]kill event|tasks? [\d,-]+: Out Of Memory|[Ee]xceeded (?:job|step) memory limit
+                |Job \d+ exceeded memory limit|State[:=] OUT_OF_MEMORY
+            """,
+            facts=_KILLED,
+        ),
+        Format(
+            name="container-oom",
+            versions="Kubernetes and Docker",
+            sample="Reason: OOMKilled\nExit Code: 137\nLimits:\n  memory: 4Gi",
+            keywords="OOMKilled",
+            pattern=r"OOMKilled(?![\"']?[:=] [Ff]alse)",
+            details=r"Limits:(?:(?!Requests)[\s\S]){0,200}?memory: {limit}",
+            facts=_KILLED,
+        ),
+        Format(
+            name="ray-memory-monitor",
+            versions="Ray",
+            sample="ray.exceptions.OutOfMemoryError: Task was killed due to the node running low on memory.",
+            keywords=["low on memory", "the memory on", "memory pressure", "OutOfMemory"],
+            pattern=r"""
+                killed due to (?:the node running low on memory|memory pressure)|More than \d+% of the memory on node
+                |ray\.exceptions\.OutOf MemoryError|RayOutOf MemoryError
+            """,
+            facts=_KILLED,
+        ),
+        Format(
+            name="sigkill",
+            versions="shells, launchers and subprocess",
+            sample="train.sh: line 3: 4242 Killed python train.py",
+            keywords=["Killed", "SIGKILL", "code: -9", "code = -9", "code 137", "killed "],
+            pattern=r"""
+                (?m:^Killed(?:: 9)?$)|line \d+: \d+ Killed|\]\+? (?:\d+ )?Killed|zsh: killed|exitcode: -9(?!\d)
+                |return code = -9(?!\d)|with signal SIGKILL|<Signals\.SIGKILL: 9>|Signal 9 \(SIGKILL\)
+                |exit(?:ed with)? code 137
+            """,
+            facts=evolve(_HOST, certain=False),
+        ),
+        Format(
+            name="shared-memory-full",
+            versions="Linux",
+            sample="OSError: [Errno 28] No space left on device: '/dev/shm/buffer'",
+            keywords="No space left",
+            pattern=r"No space left on device: ['\"]/dev/shm",
+            facts=Failure(framework="os", memory="shared"),
+        ),
+        Format(
+            name="sigterm",
+            role="aftermath",
+            sample="Sending process 4242 closing signal SIGTERM",
+            keywords="SIGTERM",
+            pattern=r"closing signal SIGTERM|Signal 15 \(SIGTERM\)|[Rr]eceived (?:signal )?SIGTERM",
+            facts=Failure(notes=("SIGTERM to other processes",)),
+        ),
+    )
+
+    def advise(self, case: Case) -> Advice:
+        match case.failure.format:
+            case "windows-commit":
+                return Advice(
+                    (Remedy("paging_file", "Enlarge the Windows paging file: the commit limit was reached."),)
+                )
+            case "slurm-oom":
+                return Advice(
+                    (Remedy("job_memory", "Ask Slurm for more RAM with --mem; sacct's MaxRSS tells how much."),)
+                )
+            case "container-oom":
+                return Advice(
+                    (Remedy("job_memory", "Raise the container's limit (resources.limits.memory, --memory)."),)
+                )
+            case "ray-memory-monitor":
+                return Advice((Remedy("fewer_tasks", "Run fewer Ray tasks at once, by raising num_cpus for each."),))
+            case "sigkill":
+                check = Remedy(
+                    "check_kernel_log", "See whether the kernel did it.", "dmesg -T | grep -i 'killed process'"
+                )
+                return Advice((check,))
+        return Advice()
+
+
+backend = OsBackend()

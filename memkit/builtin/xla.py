@@ -1,0 +1,97 @@
+"""XLA on GPU, CPU and TPU, under JAX or any other framework."""
+
+from attrs import evolve
+
+from memkit.builtin import bfc
+from memkit.model import Allocator, Device, Failure, format_size
+from memkit.plugins import Excerpt, Format
+
+_DEVICE = Failure(memory="device")
+_TPU = Failure(memory="device", device=Device(kind="tpu"))
+
+
+def _program(failure: Failure, excerpt: Excerpt) -> Failure:
+    """The compiler's verdict on a whole program, before anything was allocated."""
+    used, capacity, space = excerpt.size("used"), excerpt.size("capacity"), excerpt.fields["space"]
+    if used and capacity:
+        failure = evolve(failure, notes=(f"The program needs {format_size(used)} of {format_size(capacity)} {space}.",))
+    if space == "hbm":
+        return evolve(failure, device=Device(kind="tpu", total_bytes=capacity))
+    on_chip = Allocator(name=space, limit_bytes=excerpt.size("limit") or capacity, limit_kind="workspace")
+    return evolve(failure, allocator=on_chip)
+
+
+class XlaBackend:
+    name = "xla"
+    module = None
+    contract = 1
+    formats = (
+        Format(
+            name="xla-device",
+            versions="JAX, TensorFlow 1.14 and later, torch_xla",
+            sample="RESOURCE_EXHAUSTED: Out of memory while trying to allocate 1073741824 bytes.",
+            keywords=["of memory", "to allocate"],
+            pattern=r"""
+                Out of memory while trying to allocate(?: {requested})?
+                (?: with allocator (?P<allocator>\w{1,60}?) on device {index})?(?:\. \[Op:{operation}\])?
+                |Failed to allocate request for {rounded} \({requested}\) on device ordinal {index}
+            """,
+            facts=_DEVICE,
+            refine=bfc.placed,
+        ),
+        Format(
+            name="xla-host",
+            versions="JAX, TensorFlow 2",
+            sample="RESOURCE_EXHAUSTED: Out of memory allocating 68719476736 bytes.",
+            keywords="of memory",
+            pattern=r"Out of memory allocating {requested}(?<=s)(?! \(allocated)",
+            facts=Failure(memory="host"),
+        ),
+        Format(
+            name="xla-workspace",
+            versions="TensorFlow 2, JAX",
+            sample="RESOURCE_EXHAUSTED: Allocating 5368709120 bytes exceeds the memory limit of 4294967296 bytes.",
+            keywords="the memory limit",
+            pattern=r"Allocating {requested} exceeds the memory limit of {limit}",
+            facts=evolve(_DEVICE, allocator=Allocator(limit_kind="workspace")),
+        ),
+        Format(
+            name="tpu-compile",
+            versions="libtpu",
+            sample="Ran out of memory in memory space hbm. Used 20.00G of 15.75G hbm.",
+            keywords="of memory",
+            pattern=r"an out of memory in memory space (?P<space>hbm|[vsc]mem|sflag|host)",
+            details=[r"Used {used} of {capacity}", r"allocation with size {requested} and limit {limit}"],
+            facts=_TPU,
+            refine=_program,
+        ),
+        Format(
+            name="tpu-runtime",
+            versions="libtpu",
+            sample="Attempting to allocate 2.00G. That was not possible. There are 1.00G free.",
+            keywords=["to allocate", "not possible"],
+            pattern=r"""
+                Attempting to (?:allocate|reserve) {requested}(?: at the bottom of memory)?\. That was not possible
+            """,
+            details=[
+                r"There are {free} free",
+                r"region of free memory is {largest_free}|and {largest_free} reservable",
+            ],
+            facts=_TPU,
+        ),
+        *bfc.FORMATS,
+        Format(
+            name="jax-signature",
+            role="signature",
+            sample="jaxlib.xla_extension.XlaRuntimeError",
+            keywords=["jax", "Jax", "XlaRuntime", "Unfiltered", "xla/", "JAX", "BufferAssignment"],
+            pattern=r"""
+                \bjax(?:lib)?[./\\]|(?:Jax|Xla) Runtime Error|Unfiltered Stack Trace|JAX-internal|xla/python/
+                |external/xla/|op_name="jit
+            """,
+            facts=Failure(framework="jax"),
+        ),
+    )
+
+
+backend = XlaBackend()

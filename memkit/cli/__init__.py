@@ -1,0 +1,36 @@
+"""The ``memkit`` command."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+import memkit
+from memkit.cli import backends, diagnose, run, status
+from memkit.cli.output import complain
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="memkit", description="Explain out-of-memory failures and cap GPU memory.")
+    parser.add_argument("--version", action="version", version=f"memkit {memkit.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (diagnose, run, status, backends):
+        command = commands.add_parser(
+            module.__name__.rpartition(".")[2], help=module.__doc__, description=module.__doc__
+        )
+        command.set_defaults(execute=module.execute)
+        module.add_arguments(command)
+    options = parser.parse_args(arguments)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *rest, **more: complain(str(message))
+            return int(options.execute(options))
+    except BrokenPipeError:  # the reader, such as head, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (memkit.MemkitError, OSError) as error:
+        complain(str(error))
+        return 2
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,19 @@
+"""How the commands print."""
+
+import json
+import sys
+from typing import Any
+
+from memkit.model._text import printable
+from memkit.report.terminal import show
+
+
+def emit(result: Any, *, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(result.to_dict()), flush=True)
+    else:
+        show(result, sys.stdout)
+
+
+def complain(message: str) -> None:
+    print(f"memkit: {printable(message)}", file=sys.stderr, flush=True)

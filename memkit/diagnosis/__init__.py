@@ -1,0 +1,1 @@
+"""Exceptions and logs in, diagnoses out."""

@@ -1,0 +1,154 @@
+"""Undoes what terminals, launchers and pasting do to a log, once, before any pattern sees it."""
+
+import re
+import unicodedata
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+_ESCAPED = re.compile(r"""\\["']|\\+(?:u001[bB]|x1[bB])|\\n(?:[^a-z_]|$|[\w.]{1,80}Error)""")
+_ESCAPE = re.compile(r"""\\(["'\\/nrt]|u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2})""")
+_ESCAPE_DEPTH = 3  # JSON inside JSON inside a repr
+_CONTROL_SEQUENCE = re.compile(
+    r"\x1b\][^\x07\x1b\n]{0,2000}(?:\x07|\x1b\\)|(?:\x1b\[|\x9b)[0-?]{0,40}[ -/]?[@-~]"
+    r"|(?:\^\[|\\033|#033|\\e|[␛\ufffd])?\[\d{1,3}(?:;\d{1,3}){0,6}m"  # colour that lost its escape byte
+)
+_INVISIBLE = re.compile(
+    r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\xad\u200b-\u200f\u202a-\u202e\u2060-\u2069\ud800-\udfff\ufeff\ufffd]"
+)
+_CURLY_QUOTES = str.maketrans("‘’“”", "''\"\"")
+_OCCUPANCY_MAP = re.compile(r"\*\*\*\*|____")
+_MARKDOWN_ESCAPE = re.compile(r"\\(?=[_*\[\]()<>#])")
+_HTML = re.compile(
+    r"&(?:#\d{2,6}|#x[0-9a-f]{2,5}|quot|amp|lt|gt|nbsp|apos);|</?(?:br|p|span|code|pre|b)\b[^<>]{0,200}>"
+)
+_PREFIX = re.compile(
+    r"""(?:\s*(?:
+        [>\#|│┃║] | E(?=\s{3})
+      | \[(?:rank\s?|default)(?P<rank>\d{1,6})\]:?
+      | \[\d{1,6},(?P<mpi>\d{1,6})\]<std(?:out|err)>:
+      | (?P<slurm>\d{1,5}):(?=\s)
+      | \((?P<worker>[^()]{0,80}pid=\d{1,9})[^()]{0,60}\)
+      | \[?(?:\d{4}[-/])?(?P<date>\d\d[-/]\d\d)[T\s:](?P<time>\d\d:\d\d:\d\d(?:[.,]\d{1,9})?)(?:Z|[+-]\d\d:?\d\d)?\]?:?
+      | \[?[IWEF](?P<day>\d{3,4})\s(?P<clock>\d\d:\d\d:\d{2,10}\.\d{1,9})
+      | \[?(?:INFO|WARNING|ERROR|CRITICAL)\]?(?=\s) | \[[\w.]{1,60}\.py:\d{1,6}\] | std(?:out|err)\s[FP](?=\s)
+    )){1,12}""",
+    re.VERBOSE,
+)
+_LATE_RANK = re.compile(r"\[rank(\d{1,6})\]:")  # behind a progress bar
+_WORKER_RANK = re.compile(r"(?:rank=|_TP)(\d{1,6})")
+_NARROWEST_TERMINAL = 30
+_STARTS_A_LINE = re.compile(r"[A-Z][a-z]{2}")
+_ENDS_A_NUMBER = re.compile(r"[\d.]{1,22}\s?(?:$|[,\])/;]|by|[KMGTB])")
+
+
+class Line(NamedTuple):
+    text: str
+    number: int
+    width: int
+    """Its length on the screen, prefix included."""
+    stamped: bool
+    rank: int | None
+    writer: str | None
+    time: str | None
+    """Month, day and time of day, as text that sorts."""
+    owned: bool
+    """Whether it belongs to the block being read rather than to its margins."""
+
+
+class Passage:
+    """The lines of one writer, joined where a terminal broke them."""
+
+    def __init__(self, lines: Sequence[Line]) -> None:
+        self._lines = lines
+        self._starts: list[int] = []
+        pieces: list[str] = []
+        length = 0
+        for index, line in enumerate(lines):
+            joint = "\n" if index and not _continues(lines, index) else ""
+            self._starts.append(length + len(joint))
+            pieces += joint, line.text
+            length += len(joint) + len(line.text)
+        self.text = "".join(pieces)
+
+    def line_at(self, offset: int) -> Line:
+        return self._lines[bisect_right(self._starts, offset) - 1]
+
+
+def _continues(lines: Sequence[Line], index: int) -> bool:
+    """Whether a line may carry on a word that was broken at the edge of the screen."""
+    last, line = lines[index - 1], lines[index]
+    if line.stamped or last.width < max(line.width - 1, _NARROWEST_TERMINAL) or _STARTS_A_LINE.match(line.text):
+        return False
+    if last.text[-1].isdigit() and line.text[0].isdigit():
+        return _ENDS_A_NUMBER.match(line.text) is not None
+    return True
+
+
+def passages(before: str, body: str, after: str, first_line: int) -> list[Passage]:
+    """Clean a block and its margins, and part the lines of interleaved ranks."""
+    by_writer: dict[str | None, list[Line]] = {}
+    writer = time = None
+    number = first_line - before.count("\n")
+    for part, owned in ((before, False), (body, True), (after, False)):
+        for offset, raw in enumerate(part.split("\n")):
+            for text in _repaired(raw):
+                line = _without_prefix(text, number + offset, time, owned)
+                writer, time = line.writer or writer, line.time  # a wrapped line has no prefix of its own
+                if line.text:
+                    by_writer.setdefault(writer, []).append(line)
+        number += part.count("\n")
+    return [Passage(lines) for lines in by_writer.values()]
+
+
+def _repaired(raw: str) -> Iterator[str]:
+    for _ in range(_ESCAPE_DEPTH):
+        if "\\" not in raw or not _ESCAPED.search(raw):
+            break
+        raw = _ESCAPE.sub(_unescaped, raw)
+    if "&" in raw or "<" in raw:
+        raw = _HTML.sub(_unmarked, raw)
+    if "[" in raw or "\x1b" in raw or "\x9b" in raw:
+        raw = _CONTROL_SEQUENCE.sub("", raw)
+    if not raw.isascii():
+        raw = unicodedata.normalize("NFKC", raw).translate(_CURLY_QUOTES)
+    if not raw.isprintable() or not raw.isascii():
+        raw = _INVISIBLE.sub("", raw)
+    return iter(raw.splitlines())
+
+
+def _unescaped(match: re.Match[str]) -> str:
+    code = match[1]
+    return chr(int(code[1:], 16)) if len(code) > 1 else {"n": "\n", "r": "\r", "t": "\t"}.get(code, code)
+
+
+def _unmarked(match: re.Match[str]) -> str:
+    import html
+
+    return html.unescape(match[0]) if match[0][0] == "&" else "\n" if match[0].startswith("<br") else ""
+
+
+def _without_prefix(text: str, number: int, time: str | None, owned: bool) -> Line:
+    text = text.rstrip(" \t│┃║")
+    width = len(text)
+    rank = writer = None
+    stamped = False
+    if prefix := _PREFIX.match(text):
+        text = text[prefix.end() :]
+        writer = rank = prefix["rank"] or prefix["mpi"] or prefix["slurm"]
+        if worker := prefix["worker"]:
+            writer = worker
+            rank = rank or next(iter(_WORKER_RANK.findall(worker)), None)
+        stamped = bool(prefix["time"] or prefix["clock"])
+        if prefix["time"]:
+            time = f"{prefix['date'][:2]}{prefix['date'][3:]} {prefix['time'].replace(',', '.')}"
+        elif prefix["clock"] and int(prefix["day"]):
+            time = f"{prefix['day']:0>4} {prefix['clock']}"
+    if rank is None and "[rank" in text and (late := _LATE_RANK.search(text)):
+        writer = rank = late[1]
+    text = text.replace("`", "")
+    if "**" in text and not _OCCUPANCY_MAP.search(text):
+        text = text.replace("**", "")
+    if "\\" in text and ":\\" not in text:
+        text = _MARKDOWN_ESCAPE.sub("", text)
+    return Line(" ".join(text.split()), number, width, stamped, int(rank) if rank else None, writer, time, owned)

@@ -1,0 +1,217 @@
+"""Which remedies suit a case and in what order, in words that fit any framework."""
+
+import math
+from collections.abc import Iterator
+
+from memkit.diagnosis.figures import Figures
+from memkit.diagnosis.shapes import batch_size
+from memkit.model import Cause, Remedy
+from memkit.model import format_size as size
+from memkit.model._diagnosis import breakdown
+from memkit.model._sizes import MIB
+from memkit.plugins import Case
+
+_STOCK = {
+    remedy.id: remedy
+    for remedy in (
+        Remedy("smaller_batch", "Use a smaller batch.", "batch_size = memkit.find_batch_size(run_one_step)"),
+        Remedy(
+            "split_batch",
+            "Keep the batch and its result, and let memkit run it in pieces that fit (memkit.chunked for inference).",
+            "loss, gradients = memkit.accumulate(model, loss_function)(batch)",
+        ),
+        Remedy("smaller_input", "The batch is already 1: crop or downscale the input, or shorten the sequence."),
+        Remedy("mixed_precision", "Compute in 16 bits, which about halves the activations."),
+        Remedy("checkpointing", "Recompute activations in the backward pass instead of keeping them."),
+        Remedy("smaller_model", "A smaller batch will not help a weight: shrink the model, quantise it or shard it."),
+        Remedy("lighter_optimizer", "Use an optimizer with less state: Adam keeps two copies of every weight."),
+        Remedy("stream_data", "This looks like a whole data set sent at once: keep it on the host and feed batches."),
+        Remedy(
+            "check_shapes",
+            "Check the shapes: a size like this often comes from an unintended broadcast, such as (N,) with (N, 1). "
+            "If every pair is really needed, compute a block of rows at a time.",
+        ),
+        Remedy("check_device", "See whether another process or notebook holds the device.", "memkit status"),
+        Remedy("free_device", "Use a card that has room."),
+        Remedy("stop_process", "Stop the other process, or wait for it.", "memkit status"),
+        Remedy("share_device", "Cap each job that shares the card.", "memkit run --fraction 0.45 -- python train.py"),
+        Remedy(
+            "share_process",
+            "Give the frameworks one budget before either starts; add shares= to split it or keep one off the GPU.",
+            "memkit.limit(fraction=0.9)",
+        ),
+        Remedy("raise_limit", "Raise the cap."),
+        Remedy("defragment", "Allocate large tensors first and keep shapes constant, so that freed blocks fit again."),
+        Remedy("fix_leak", "Stop keeping each step's tensors: store plain numbers, or move them to the host."),
+        Remedy("leave_room", "Cap the pool, so that the libraries have room beside it.", "memkit.limit(fraction=0.8)"),
+        Remedy("rule_out_versions", "If the device has room, look for mismatched CUDA, cuDNN and driver versions."),
+        Remedy("less_host_data", "Hold less in RAM at once: load lazily, memory-map, use smaller types or batches."),
+        Remedy("fewer_workers", "Use fewer loader workers or ranks: each has its own copy of the data it touches."),
+        Remedy("more_host_memory", "Give the job more RAM, or raise its container's or scheduler's limit."),
+        Remedy("less_pinned", "Pin less memory, and leave more RAM free: page-locked memory cannot be swapped."),
+        Remedy(
+            "more_shared_memory",
+            "Enlarge /dev/shm (Docker's default is 64 MiB). In Kubernetes, mount an emptyDir with medium: Memory.",
+            "docker run --shm-size=8g IMAGE",
+        ),
+    )
+}
+STOCK_IDS = frozenset(_STOCK)
+
+# A request this small fails only when the device was full already.
+_TINY = MIB
+# Room for the part of the step that had not yet run.
+_HEADROOM = 1.1
+# A saving below this share of live memory is not worth a line.
+_WORTH_SAVING = 0.1
+
+
+def plan(case: Case, figures: Figures) -> list[Remedy]:
+    """The remedies for the main cause, then the best one for each other cause."""
+    remedies = list(_for_cause(case.cause, case, figures))
+    for position, cause in enumerate(() if case.cause == "oversized_request" else case.also, 1):
+        remedies.insert(position, next(_for_cause(cause, case, figures)))
+    if not case.failure.certain and case.failure.outside_allocator:
+        remedies.append(_STOCK["rule_out_versions"])
+    return remedies
+
+
+def _stock(*ids: str) -> Iterator[Remedy]:
+    return (_STOCK[id_] for id_ in ids)
+
+
+def _reworded(id_: str, text: str) -> Remedy:
+    return Remedy(id_, text, _STOCK[id_].code)
+
+
+def _for_cause(cause: Cause, case: Case, f: Figures) -> Iterator[Remedy]:
+    match cause:
+        case "oversized_request":
+            yield from _shrink_request(case, f)
+        case "limit":
+            yield _raise_limit(f)
+            yield from _shrink(case, f)
+        case "other_process":
+            yield from _free_device(f)
+            yield from _stock("stop_process", "share_device")
+        case "other_framework":
+            yield from _stock("share_process")
+        case "fragmentation":
+            yield from _stock("defragment")
+            yield from _shrink(case, f)
+        case "leak":
+            held = f.scene.growth.holders if f.scene.growth else ()
+            stock = _STOCK["fix_leak"]
+            yield (
+                _reworded("fix_leak", stock.text.replace("tensors:", f"tensors in {held[0].name}:")) if held else stock
+            )
+        case "outside_allocator":
+            yield from _stock(*(("leave_room",) if f.held else ("check_device", "leave_room")), "smaller_batch")
+        case "host_memory":
+            yield from _host(case)
+        case "shared_memory":
+            yield from _stock("more_shared_memory", "fewer_workers")
+        case "unknown":
+            yield from _stock("check_device", "more_host_memory")
+        case "working_set":
+            at_start = case.tensor_kind in ("weight", "optimizer") and f.request is not None and f.request < 1024 * MIB
+            if f.live is None and (at_start or (f.request is not None and f.request < _TINY)):
+                yield from _stock("check_device")
+            yield from _shrink(case, f)
+
+
+def _host(case: Case) -> Iterator[Remedy]:
+    if case.failure.memory == "pinned":
+        yield from _stock("less_pinned", "more_host_memory")
+        return
+    yield from _stock(*{"pairwise": ["check_shapes"], "weight": ["smaller_model"]}.get(case.tensor_kind, []))
+    yield from _stock("less_host_data", "more_host_memory")
+    if case.failure.requested_bytes is None:
+        yield from _stock("fewer_workers")
+
+
+def _free_device(f: Figures) -> Iterator[Remedy]:
+    best = max(f.scene.other_devices, key=lambda device: device.free_bytes or 0, default=None)
+    if best and best.free_bytes and best.free_bytes > max(f.need or f.request or 0, f.free or 0, f.own_bytes or 0):
+        text = f"Use {best}, which has {size(best.free_bytes)} free. Put this before the first use of the GPU."
+        yield Remedy("free_device", text, f"memkit.limit(devices=[{best.index}])")
+
+
+def _raise_limit(f: Figures) -> Remedy:
+    if f.pool.limit_kind != "pool":
+        return _reworded("raise_limit", "Shrink that one operation: use a smaller batch, input or block size.")
+    budget = f.scene.budget_bytes
+    if not f.total or not f.cap:
+        return _STOCK["raise_limit"]
+    needed = max((f.held or f.cap) + (f.request or f.cap // 2), f.cap) * _HEADROOM
+    if budget is None:
+        return _reworded("raise_limit", f"Raise the cap to {min(needed / f.total, 1):.0%} of the device or more.")
+    fraction = min(math.ceil(20 * needed * budget / f.cap / f.total) / 20, 1)
+    split = ", or give this framework more of it with shares=" if budget > f.cap * 1.01 else ""
+    return Remedy("raise_limit", f"Raise the budget{split}.", f"memkit.limit(fraction={fraction:g})")
+
+
+def _shrink_request(case: Case, f: Figures) -> Iterator[Remedy]:
+    batch, capacity = batch_size(case.failure), f.total or f.ceiling
+    if case.tensor_kind != "activation" or batch == 1:
+        yield from _shrink(case, f)
+        return
+    times = math.ceil(f.request / capacity) if f.request and capacity and f.request < capacity << 20 else None
+    if times and batch and batch >= times:
+        yield _reworded("smaller_batch", f"Use a batch of {batch // times} at most, down from {batch}.")
+        yield from _stock("split_batch", "check_shapes")
+    elif times and not batch and times <= 8:
+        yield _reworded("smaller_batch", f"Make the batch or the input at least {times} times smaller.")
+        yield from _stock("check_shapes", "split_batch")
+    else:
+        yield from _stock("check_shapes", "smaller_batch")
+
+
+def _shrink(case: Case, f: Figures) -> Iterator[Remedy]:
+    held = breakdown(case.holders)
+    fixed = held.get("parameters", 0) + held.get("gradients", 0) + held.get("optimizer", 0)
+    everything = sum(held.values())
+    optimizer = _STOCK["lighter_optimizer"]
+    if held.get("optimizer"):
+        optimizer = _reworded(
+            optimizer.id, f"Use an optimizer with less state, to save up to {size(held['optimizer'])}."
+        )
+    if f.capacity and held.get("parameters", 0) > f.capacity * (1 - _WORTH_SAVING):
+        text = f"The weights alone take {size(held['parameters'])}, so no batch fits: shrink, quantise or shard them."
+        yield _reworded("smaller_model", text)
+    elif case.tensor_kind == "optimizer" or (f.capacity and fixed > f.capacity * (1 - _WORTH_SAVING)):
+        yield from (optimizer, _STOCK["smaller_model"])
+    elif case.tensor_kind != "activation":
+        first = {"weight": "smaller_model", "dataset": "stream_data", "pairwise": "check_shapes"}[case.tensor_kind]
+        yield from _stock(first)
+    else:
+        yield from _drop_holder(case, everything)
+        yield from _shrink_activations(case, f, everything - held.get("activations", 0))
+        if held.get("optimizer", 0) > everything * _WORTH_SAVING:
+            yield optimizer
+
+
+def _drop_holder(case: Case, everything: int) -> Iterator[Remedy]:
+    largest = next((holder for holder in case.holders if holder.category == "other"), None)
+    if largest and largest.bytes > everything / 2:
+        yield Remedy("drop_holder", f"Keep less in {largest.label}, which holds {size(largest.bytes)}.")
+
+
+def _shrink_activations(case: Case, f: Figures, fixed: int) -> Iterator[Remedy]:
+    batch = batch_size(case.failure)
+    activations = [holder for holder in case.holders if holder.category == "activations"]
+    scaling = sum(holder.bytes for holder in activations)
+    if batch == 1:
+        yield from _stock("smaller_input")
+    else:
+        text = f"Use a batch below {batch}, the tensor's first dimension." if batch else "Use a smaller batch."
+        if scaling and f.capacity and 0 < (share := (f.capacity - fixed) / (scaling + (f.request or 0))) < 1:
+            fits = f"A batch of {int(batch * share)}" if batch and batch * share >= 1 else f"{share:.0%} of it"
+            text += f" {fits} would fit up to this point; the rest of the step may need a smaller one."
+        yield from (_reworded("smaller_batch", text), _STOCK["split_batch"])
+    tensors = [case.failure.tensor, *(holder.tensor for holder in activations)]
+    if "mixed_precision" not in case.settings and not any(t and "float16" in (t.dtype or "") for t in tensors):
+        saving = f"Compute in 16 bits, which would save up to {size(scaling // 2)} of activations."
+        yield _reworded("mixed_precision", saving) if scaling else _STOCK["mixed_precision"]
+    if "checkpointing" not in case.settings:
+        yield from _stock("checkpointing")

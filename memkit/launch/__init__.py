@@ -1,0 +1,1 @@
+"""``memkit run``: the launcher, and its agent in each Python process under it."""

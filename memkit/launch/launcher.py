@@ -1,0 +1,108 @@
+"""Starts the command, stays out of its way, and speaks only when it has died of a lack of memory."""
+
+import json
+import os
+import pickle
+import re
+import signal
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from memkit.cli.output import complain
+from memkit.launch.agent import SETTINGS
+from memkit.launch.child import Child
+from memkit.launch.postmortem import Monitor
+from memkit.limits.budget import make_budget
+from memkit.limits.visibility import Visibility
+from memkit.model import Diagnosis
+from memkit.plugins import AppliesLimits
+from memkit.plugins._registry import able
+from memkit.report.files import check_writable, replace_file
+from memkit.report.terminal import show
+
+_BOOT = str(Path(__file__).with_name("boot"))
+_POLL_SECONDS = 0.5
+
+
+def launch(command: Sequence[str], cap: dict[str, Any], devices: list[int] | None, report: str | None) -> int:
+    budget = make_budget(**cap, devices=devices, known=[backend.name for backend, _ in able(AppliesLimits)])
+    page = check_writable(report) if report else None
+    visibility = Visibility()
+    wants_cap = any(cap[name] is not None for name in ("fraction", "max_memory", "shares")) or not cap["grow"]
+    if cards := visibility.numbered():
+        budget.check_against(cards)
+        visibility.show(visibility.setting_for(budget.devices))
+    elif wants_cap:
+        complain("no NVIDIA GPU is visible, so there is none to cap.")
+    if flag := _isolating_flag(command):
+        complain(f"{command[0]} runs without a cap: under {flag} it ignores PYTHONPATH, through which memkit gets in.")
+    with tempfile.TemporaryDirectory(prefix="memkit-", ignore_cleanup_errors=True) as scratch:
+        folder = Path(scratch)
+        environment = os.environ | {
+            SETTINGS: json.dumps({"folder": scratch, "limit": cap if wants_cap else None, "report": bool(page)}),
+            "PYTHONPATH": os.pathsep.join(filter(None, [_BOOT, os.environ.get("PYTHONPATH")])),
+        }
+        monitor = Monitor(folder, wants_cap and not flag)
+        try:
+            child = Child(command, environment)
+        except OSError as error:
+            complain(f"cannot run {command[0]}: {error.strerror}")
+            return 127 if isinstance(error, FileNotFoundError) else 126
+        while (status := child.wait(_POLL_SECONDS)) is None:
+            monitor.look(child.pid)
+        diagnosis = next(iter(_left_by_agents(folder, "explained")), None)
+        if status and not diagnosis and (diagnosis := monitor.explain(status, child.last_words())):
+            print(file=sys.stderr)
+            show(diagnosis, sys.stderr)
+        if page:
+            _write_report(page, folder, diagnosis)
+    return _end_like(status)
+
+
+def _isolating_flag(command: Sequence[str]) -> str | None:
+    if not re.fullmatch(r"python[\d.]*(?:\.exe)?", os.path.basename(command[0])):
+        return None
+    for argument in command[1:]:
+        if not argument.startswith("-") or argument.startswith(("-c", "-m")):
+            break
+        if found := re.match(r"-[bBdiOPqsuvx]*([IES])", argument):
+            return f"-{found[1]}"
+    return None
+
+
+def _left_by_agents(folder: Path, kind: str) -> list[Any]:
+    """Oldest first. The folder is private to this user, so its pickles can be trusted."""
+    paths = sorted(folder.glob(f"[0-9]*.{kind}"), key=lambda path: path.stat().st_mtime_ns)
+    return [pickle.loads(path.read_bytes()) for path in paths]
+
+
+def _write_report(page: Path, folder: Path, diagnosis: Diagnosis | None) -> None:
+    from attrs import evolve
+
+    from memkit.live.report import Report
+
+    report: Report = max(
+        _left_by_agents(folder, "report"),
+        key=lambda one: (bool(one.diagnosis and one.device), bool(one.device), not one.finished, one.peak_bytes or 0),
+        default=Report(),
+    )
+    try:
+        replace_file(page, evolve(report, diagnosis=report.diagnosis or diagnosis).to_html().encode())
+    except OSError as error:  # the command's own exit status matters more
+        complain(f"cannot write the report: {error}")
+
+
+def _end_like(status: int) -> int:
+    """Die of the signal that the command died of, so that the caller sees the same status."""
+    if status < 0 and sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the command's core file is the one worth keeping
+        if -status != signal.SIGKILL:
+            signal.signal(-status, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
+        os.kill(os.getpid(), -status)
+    return 128 - status if status < 0 else status

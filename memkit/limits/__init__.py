@@ -1,0 +1,1 @@
+"""One budget for the process, and its shares."""

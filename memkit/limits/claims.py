@@ -1,0 +1,86 @@
+"""One framework's dealings with the budget. A backend's failure comes out as a ``LimitError`` that names it."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from memkit.model import LimitError
+from memkit.plugins import AppliesLimits, Backend, Share, imported
+from memkit.plugins._registry import describe, expect
+
+
+class Claim:
+    def __init__(self, backend: Backend, knobs: AppliesLimits) -> None:
+        self.backend, self.name, self._limits = backend, backend.name, knobs
+        self.started = False
+        self.share: Share | None = None
+        """What it was last given, or was found to have started with."""
+        self.knobs: tuple[str, ...] = ()
+        self._awaited = self._hooked = False
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except LimitError:
+            raise
+        except Exception as error:
+            raise LimitError(f"The backend {self.name!r} failed, so its cap is not set: {describe(error)}") from error
+
+    @property
+    def adjustable(self) -> bool:
+        with self.blamed():
+            return expect(self._limits.adjustable, bool)
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.started and not self.adjustable
+
+    @property
+    def is_imported(self) -> bool:
+        return self.backend.module is None or imported(self.backend.module) is not None
+
+    @property
+    def is_installed(self) -> bool:
+        return self.is_imported or importlib.util.find_spec((self.backend.module or "").partition(".")[0]) is not None
+
+    def wait_for_import(self) -> None:
+        """Let an import in another thread finish: a hook registered in the middle of one would fire early."""
+        if (module := self.backend.module) and sys.modules.get(module) and not self.is_imported:
+            importlib.import_module(module)
+            if not self.is_imported:
+                raise LimitError(f"memkit.limit was called during the import of {module}. Call it before or after.")
+
+    def has_started(self) -> bool | None:
+        if self.started or not self.is_imported:
+            return self.started
+        with self.blamed():
+            return expect(self._limits.has_started(), bool | None)
+
+    def when_imported(self, callback: Callable[["Claim"], None]) -> None:
+        if not self.is_imported and not self._awaited:
+            import wrapt
+
+            self._awaited = True
+            wrapt.register_post_import_hook(lambda module: callback(self), self.backend.module)
+
+    def when_starting(self, callback: Callable[["Claim"], None]) -> None:
+        if self.is_imported and not self._hooked:
+            self._hooked = True
+            try:
+                with self.blamed():
+                    self._limits.call_before_start(lambda: callback(self))
+            except LimitError:
+                self._hooked = False
+                raise
+
+    def check(self, share: Share) -> None:
+        with self.blamed():
+            self._limits.check_share(share)
+
+    def apply(self, share: Share) -> None:
+        with self.blamed():
+            self.knobs = tuple(expect(knob, str) for knob in expect(self._limits.apply_share(share), list | tuple))
+        self.share = share

@@ -1,0 +1,224 @@
+"""Keeps the process's one budget in force as frameworks are imported and started."""
+
+import os
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+
+from memkit.limits.budget import Budget
+from memkit.limits.claims import Claim
+from memkit.limits.shares import SMALLEST_USABLE, Claimant, Remark, due, share_of
+from memkit.limits.visibility import Visibility
+from memkit.live.pools import measured_pools, release_caches
+from memkit.model import Allocator, Cap, Device, LimitError, Limits, format_size
+from memkit.plugins import AppliesLimits, FindsDevices, Share
+from memkit.plugins._registry import able, expect, guarded, registry, warn
+from memkit.probes import cuda
+from memkit.probes.nvml import Card
+
+_REMARKS: dict[Remark, str] = {
+    "split": "{name} cannot change its cap later and another framework is imported, so it was fixed at {cap} of the "
+    "{budget} budget. Choose the split with shares=; a share of 0 keeps a framework off the GPU.",
+    "late": "{name} arrived after another framework had been promised the whole {budget} budget. It gets the {cap} "
+    "not yet in use, so together they may pass the budget. Reserve its part in advance with shares=.",
+    "too_small": "What is left for {name} of the {budget} budget is too small to use, so it stays off the GPU. "
+    "Raise the budget, or reserve its part in advance with shares=.",
+}
+
+
+class Coordinator:
+    def __init__(self) -> None:
+        self.visibility = Visibility()
+        self.budget: Budget | None = None
+        self._claims: dict[str, Claim] = {}
+        self._remarked: set[Remark] = set()
+        self._renew_lock()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._renew_lock)
+
+    def _renew_lock(self) -> None:
+        self._lock = threading.RLock()
+
+    def claims(self) -> list[Claim]:
+        for backend, knobs in able(AppliesLimits):
+            self._claims.setdefault(backend.name, Claim(backend, knobs))
+        return list(self._claims.values())
+
+    def set_budget(self, budget: Budget) -> Limits:
+        # Outside the lock: a framework holds its own lock while it calls back.
+        self._await_frameworks()
+        with self._lock:
+            self._note_earlier_starts()
+            if cards := self.visibility.numbered():
+                budget.check_against(cards)
+            setting = self.visibility.setting_for(budget.devices)
+            previous = self.budget, os.environ.get(cuda.VISIBLE), self._remarked
+            try:
+                self.budget, self._remarked = budget, set()
+                self.visibility.show(setting)
+                for claim in self.claims():
+                    self._check(claim, is_repeat=budget == previous[0])
+                self._adjust()
+            except BaseException:
+                self.budget, _, self._remarked = previous
+                self.visibility.show(previous[1])
+                with suppress(LimitError):
+                    self._adjust()
+                raise
+            return self._limits()
+
+    def _await_frameworks(self) -> None:
+        if self._on_register not in registry().on_register:
+            registry().on_register.append(self._on_register)
+        for claim in self.claims():
+            claim.wait_for_import()
+            claim.when_imported(self._on_import)
+            if not claim.has_started():
+                claim.when_starting(self._on_start)
+
+    def _on_register(self) -> None:
+        if self.budget:
+            self.set_budget(self.budget)
+
+    def _on_import(self, claim: Claim) -> None:
+        with guarded(claim.name, "take its cap"):  # raising here would fail the user's import
+            claim.when_starting(self._on_start)
+            with self._lock:
+                self._adjust()
+
+    def _on_start(self, claim: Claim) -> None:
+        with self._lock:
+            if claim.started or self.budget is None or not self.visibility.current():
+                return
+            self.visibility.freeze()
+            release_caches()
+            self._give(claim)
+            claim.started = True
+            self._adjust()
+
+    def _note_earlier_starts(self) -> None:
+        answers = {claim: claim.has_started() for claim in self.claims() if self.visibility.current()}
+        for claim, answer in answers.items():
+            if answer or (answer is None and not any(answers.values())):
+                claim.started = True
+                self.visibility.freeze()
+
+    def _adjust(self) -> None:
+        """Bring every cap that can still change into line."""
+        for claim in self.claims():
+            if claim.is_imported and not self.visibility.numbered():
+                self._cap_own_devices(claim)
+            elif claim.is_imported and claim.adjustable and self.visibility.current():
+                was_off = claim.share is not None and claim.share.off_device
+                if claim.started or was_off or self._plan(claim)[0].off_device:
+                    self._give(claim)
+
+    def _cap_own_devices(self, claim: Claim) -> None:
+        if not isinstance(claim.backend, FindsDevices):
+            return
+        budget = self.budget or Budget()
+        with claim.blamed():
+            devices = tuple(expect(device, Device) for device in claim.backend.find_devices())
+        if devices and budget.devices not in (None, tuple(range(len(devices)))):
+            raise LimitError("memkit can hide only NVIDIA cards. Drop devices=, and use your platform's own variable.")
+        if devices:
+            off = budget.shares.get(claim.name) == 0
+            caps = tuple(0 if off else budget.on(device.index, device.total_bytes) for device in devices)
+            claim.apply(Share(devices=devices, caps=caps, grow=budget.grow))
+            claim.started = True
+
+    def _give(self, claim: Claim) -> None:
+        share, remarks = self._plan(claim)
+        if share != claim.share or not claim.started:
+            claim.apply(share)
+        for remark, text in remarks.items():
+            if remark not in self._remarked:
+                self._remarked.add(remark)
+                warn(text)
+
+    def budget_on(self, card: Card) -> int | None:
+        numbered = self.visibility.numbered()
+        return (self.budget or Budget()).on(numbered.index(card) if card in numbered else None, card.total_bytes)
+
+    def _claimants(self, index: int, pools: dict[str, Allocator]) -> dict[str, Claimant]:
+        found = {}
+        for claim in self.claims():
+            pool = pools.get(claim.name, Allocator())
+            fixed = claim.share.caps[index] if claim.share else 0 if claim.name not in pools else None
+            found[claim.name] = Claimant(
+                claim.name,
+                claim.adjustable,
+                claim.is_imported,
+                claim.started,
+                (self.budget or Budget()).shares.get(claim.name),
+                (pool.limit_bytes if fixed is None else fixed) if claim.is_fixed else None,
+                pool.reserved_bytes or pool.peak_bytes or pool.allocated_bytes or 0,
+            )
+        return found
+
+    def _plan(self, claim: Claim) -> tuple[Share, dict[Remark, str]]:
+        cards, caps, remarks = self.visibility.current(), [], {}
+        for index, (card, pools) in enumerate(zip(cards, measured_pools(cards), strict=True)):
+            others, budget = self._claimants(index, pools), self.budget_on(card)
+            cap, remark = share_of(others.pop(claim.name), list(others.values()), budget)
+            caps.append(cap)
+            if remark:
+                sizes = {"cap": format_size(cap or 0), "budget": format_size(budget or 0)}
+                remarks[remark] = _REMARKS[remark].format(name=claim.name, **sizes)
+        devices = tuple(Device(kind="gpu", index=i, total_bytes=card.total_bytes) for i, card in enumerate(cards))
+        return Share(devices=devices, caps=tuple(caps), grow=(self.budget or Budget()).grow), remarks
+
+    def _check(self, claim: Claim, *, is_repeat: bool) -> None:
+        cards = self.visibility.current()
+        if not claim.is_fixed:
+            if cards and claim.is_installed:
+                claim.check(self._plan(claim)[0])
+            return
+        measured = measured_pools(cards)
+        is_known = claim.share is not None or any(claim.name in pools for pools in measured)
+        regrown = claim.share is not None and self.budget is not None and claim.share.grow != self.budget.grow
+        for index, card in enumerate(() if is_repeat else cards):
+            others, budget = self._claimants(index, measured[index]), self.budget_on(card)
+            me = others.pop(claim.name)
+            me = me if is_known else me._replace(fixed=None)
+            if not _still_holds(me, list(others.values()), budget) or (regrown and budget and me.fixed):
+                fixed = f" at {format_size(me.fixed)}" if me.fixed else ""
+                raise LimitError(
+                    f"It is too late for this limit: {claim.name} has started, and its share of the GPU is fixed{fixed}"
+                    f". Move memkit.limit(...) above the first {claim.name} operation, session or device listing, best "
+                    "to the top of the program. In a notebook, restart the kernel."
+                )
+
+    def cap_of(self, framework: str, index: int) -> int | None:
+        """The cap that memkit has set, if any."""
+        claim = self._claims.get(framework)
+        return claim.share.caps[index] if claim and claim.share and index < len(claim.share.caps) else None
+
+    def _limits(self) -> Limits:
+        numbered, current, caps = self.visibility.numbered(), self.visibility.current(), []
+        numbers = [numbered.index(card) if card in numbered else index for index, card in enumerate(current)]
+        for claim in self.claims():
+            share = self._plan(claim)[0] if current and claim.is_installed else claim.share
+            for index, size in enumerate(share.caps if share else ()):
+                state = "off_device" if size == 0 else "applied" if claim.started else "pending"
+                number = numbers[index] if current else index
+                caps.append(Cap(framework=claim.name, device=number, bytes=size, state=state, knobs=claim.knobs))  # type: ignore[arg-type]
+        notes = [] if current or caps else ["No GPU is visible, so nothing is capped."]
+        if any(cap.bytes for cap in caps):
+            notes.append("The budget covers the frameworks' pools together. The CUDA context lies outside it.")
+        return Limits(caps=tuple(caps), notes=tuple(notes))
+
+
+def _still_holds(me: Claimant, others: Sequence[Claimant], budget: int | None) -> bool:
+    """Whether a cap that can no longer change is what the new budget asks for."""
+    if me.weight == 0 or budget is None:
+        return me.weight != 0 or me.fixed == 0
+    if me.fixed is None or me.fixed > budget:
+        return False
+    rivals = [other for other in others if other.imported or other.weight]
+    if me.weight is None and (me.fixed == 0 or any(other.adjustable and other.weight != 0 for other in rivals)):
+        return True  # the others take up the difference
+    return abs(me.fixed - due(me, rivals, budget)) < SMALLEST_USABLE
+
+
+coordinator = Coordinator()

@@ -1,0 +1,127 @@
+"""Finds what holds the memory, counts each storage once, and names it."""
+
+import gc
+from collections.abc import Iterator, Sequence
+from types import FrameType
+from typing import NamedTuple
+
+from memkit.live.variables import Variable, roots, running_frames, walk
+from memkit.model import Category, Device, Holder
+from memkit.plugins import Holding, ListsHolders
+from memkit.plugins._registry import active, expect, guarded
+
+# A storage that is a weight stays one, whoever else refers to it.
+_CATEGORY_RANK = {"parameters": 3, "gradients": 2, "optimizer": 1}
+_USER, _LIBRARY, _UNNAMED = 2, 1, 0
+_NAMED_PER_CATEGORY = 5
+
+
+class _Claim(NamedTuple):
+    rank: tuple[int, int, bool]
+    variable: Variable | None
+    name: str
+    holding: Holding
+
+
+class Group(NamedTuple):
+    """The storages of one category under one name."""
+
+    variable: Variable | None
+    bytes: int
+    storages: int
+    largest: Holding
+
+
+Census = dict[tuple[Category, str], Group]
+
+
+def census(
+    device: Device | None, failed: Sequence[FrameType] = (), *, framework: str | None = None, named_only: bool = False
+) -> Census:
+    """``failed`` are a traceback's frames. The result refers to no tensor and no frame."""
+    claims: dict[int, _Claim] = {}
+    for backend, lister in active(ListsHolders):
+        if framework in (None, backend.name):
+            with guarded(backend.name, "list its holders"):
+                _Scan(lister, device, claims).run(failed, named_only)
+    groups: Census = {}
+    for _, variable, name, holding in claims.values():
+        key = holding.category, name
+        _, size, count, largest = groups.get(key) or (None, 0, 0, holding)
+        groups[key] = Group(
+            variable, size + holding.bytes, count + 1, holding if holding.bytes > largest.bytes else largest
+        )
+    return groups
+
+
+class _Scan:
+    def __init__(self, lister: ListsHolders, device: Device | None, claims: dict[int, _Claim]) -> None:
+        self._lister, self._device, self._claims = lister, device, claims
+        self._types = expect(lister.holder_types(), tuple)
+        self._is_holder: dict[int, bool] = {}
+        self._seen: dict[int, object] = {}
+
+    def _holds(self, value: object) -> bool:
+        """Goes by identity alone, since a metaclass can answer ``issubclass`` or ``hash`` with code of its own."""
+        kind = id(type(value))
+        if (answer := self._is_holder.get(kind)) is None:
+            bases = type.__dict__["__mro__"].__get__(type(value))
+            answer = self._is_holder[kind] = any(base is wanted for base in bases for wanted in self._types)
+        return answer
+
+    def run(self, failed: Sequence[FrameType], named_only: bool) -> None:
+        if not self._types:
+            return
+        visited: set[int] = set()
+        for source, frames in ((_USER, [*running_frames(), *failed]), (_LIBRARY, failed)):
+            for variable, path, value in walk(roots(frames, library=source == _LIBRARY), visited, self._is_tensor):
+                if self._holds(value):
+                    self._record(value, source, variable, path)
+        for value in () if named_only else self._unvisited(visited):
+            self._record(value, _UNNAMED, None, f"<unnamed {type(value).__name__}>")
+
+    def _is_tensor(self, value: object) -> bool:
+        return type(value) is self._types[0]
+
+    def _unvisited(self, visited: set[int]) -> list[object]:
+        return [value for value in gc.get_objects() if self._holds(value) and id(value) not in visited]
+
+    def _record(self, value: object, source: int, variable: Variable | None, path: str) -> None:
+        for holding in self._lister.list_holdings(value, self._device, self._seen):
+            if source == _LIBRARY and holding.category == "other":
+                holding = holding._replace(category="activations")  # a local of the pass that failed
+            rank = _CATEGORY_RANK.get(holding.category, 0), source, not holding.indirect
+            known = self._claims.get(holding.address)
+            if known is None or rank > known.rank:
+                self._claims[holding.address] = _Claim(rank, variable, path + holding.suffix, holding)
+
+
+def holder_of(key: tuple[Category, str], group: Group) -> Holder:
+    category, name = key
+    location = group.variable.location if group.variable and category not in _CATEGORY_RANK else None
+    tensor = group.largest.tensor
+    return Holder(
+        category=category, name=name, bytes=group.bytes, count=group.storages, tensor=tensor, location=location
+    )
+
+
+def holders(groups: Census, live: int | None = None, at_failure: int | None = None) -> tuple[Holder, ...]:
+    """The largest by name and the rest of each category as one, reconciled with the allocator's count."""
+    found = list(_largest(groups))
+    seen = sum(group.bytes for group in groups.values())
+    if live is not None and live > seen:
+        found.append(
+            Holder(category="unattributed", name="counted by the allocator, seen by no scan", bytes=live - seen)
+        )
+    if live is not None and at_failure is not None and at_failure - live > at_failure // 100:
+        found.append(Holder(category="activations", name="freed before inspection", bytes=at_failure - live))
+    return tuple(sorted(found, key=lambda holder: -holder.bytes))
+
+
+def _largest(groups: Census) -> Iterator[Holder]:
+    for category in dict.fromkeys(category for category, _ in groups):
+        keys = sorted((key for key in groups if key[0] == category), key=lambda key: -groups[key].bytes)
+        yield from (holder_of(key, groups[key]) for key in keys[:_NAMED_PER_CATEGORY])
+        if rest := [groups[key] for key in keys[_NAMED_PER_CATEGORY:]]:
+            size, count = sum(group.bytes for group in rest), sum(group.storages for group in rest)
+            yield Holder(category=category, name=f"{len(rest)} smaller holders", bytes=size, count=count)

@@ -1,0 +1,36 @@
+"""The values that memkit, its backends and its users exchange. All are frozen; an unknown fact is ``None``."""
+
+from memkit.model._diagnosis import Category, Cause, Diagnosis, Holder, Origin, Remedy
+from memkit.model._errors import LimitError, MemkitError, MemkitWarning
+from memkit.model._failure import Allocator, Device, Failure, Process, Tensor
+from memkit.model._limits import Cap, Limits
+from memkit.model._sizes import format_size, parse_size
+from memkit.model._usage import BackendStatus, DeviceUsage, Growth, HostUsage, Release, Sample, Usage
+
+__all__ = [
+    "Allocator",
+    "BackendStatus",
+    "Cap",
+    "Category",
+    "Cause",
+    "Device",
+    "DeviceUsage",
+    "Diagnosis",
+    "Failure",
+    "Growth",
+    "Holder",
+    "HostUsage",
+    "LimitError",
+    "Limits",
+    "MemkitError",
+    "MemkitWarning",
+    "Origin",
+    "Process",
+    "Release",
+    "Remedy",
+    "Sample",
+    "Tensor",
+    "Usage",
+    "format_size",
+    "parse_size",
+]

@@ -1,0 +1,51 @@
+"""The contract between memkit and a backend.
+
+A backend is any object with the attributes of :class:`Backend`. It gains a capability by having the members of one of
+the other protocols; it need not inherit from them.
+"""
+
+from memkit.plugins._contract import (
+    CONTRACT_VERSION,
+    AppliesLimits,
+    Backend,
+    ComputesGradients,
+    FindsDevices,
+    GradientStep,
+    ListsHolders,
+    OffersRemedies,
+    ReadsMessages,
+    Releases,
+    ReportsUsage,
+    ResetsPeaks,
+    SplitsBatches,
+)
+from memkit.plugins._formats import Excerpt, Format, Role
+from memkit.plugins._helpers import imported, is_library_file, with_allocator
+from memkit.plugins._values import Advice, Case, Holding, Pool, Share
+
+__all__ = [
+    "CONTRACT_VERSION",
+    "Advice",
+    "AppliesLimits",
+    "Backend",
+    "Case",
+    "ComputesGradients",
+    "Excerpt",
+    "FindsDevices",
+    "Format",
+    "GradientStep",
+    "Holding",
+    "ListsHolders",
+    "OffersRemedies",
+    "Pool",
+    "ReadsMessages",
+    "Releases",
+    "ReportsUsage",
+    "ResetsPeaks",
+    "Role",
+    "Share",
+    "SplitsBatches",
+    "imported",
+    "is_library_file",
+    "with_allocator",
+]

@@ -1,0 +1,30 @@
+"""Small things that most backends need."""
+
+import os
+import re
+import sys
+from typing import Any
+
+from attrs import evolve
+
+from memkit.model import Allocator, Failure
+
+_LIBRARY = re.compile(r"(?:site|dist)-packages|[/\\]lib(?:64)?[/\\]python\d|\\[Ll]ib\\|^<frozen|^<eval_with_key")
+_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__))
+_OWN_PREFIXES = (_OWN_FOLDER + os.sep, _OWN_FOLDER + "_")
+
+
+def imported(module: str | None) -> Any:
+    """The module if its import has finished, otherwise ``None``. It never imports."""
+    found = sys.modules.get(module or "")
+    return None if getattr(getattr(found, "__spec__", None), "_initializing", False) else found
+
+
+def is_library_file(path: str) -> bool:
+    """Whether a path in a traceback is installed code rather than the user's."""
+    return path.startswith(_OWN_PREFIXES) or _LIBRARY.search(path) is not None
+
+
+def with_allocator(failure: Failure, **facts: Any) -> Failure:
+    """The failure with these facts set on its allocator."""
+    return evolve(failure, allocator=evolve(failure.allocator or Allocator(), **facts))

@@ -1,0 +1,78 @@
+"""The values that pass only between memkit and its backends."""
+
+from typing import Literal, NamedTuple
+
+from attrs import frozen
+
+from memkit.model import Allocator, Category, Cause, Device, Failure, Holder, Remedy, Tensor
+
+
+@frozen(kw_only=True)
+class Case:
+    """A failure as memkit has judged it, for a backend to advise on."""
+
+    failure: Failure
+    cause: Cause
+    also: tuple[Cause, ...] = ()
+    """Other causes whose rules hold."""
+    tensor_kind: Literal["activation", "weight", "optimizer", "dataset", "pairwise"] = "activation"
+    """What the failed tensor presumably is."""
+    holders: tuple[Holder, ...] = ()
+
+    @property
+    def settings(self) -> tuple[str, ...]:
+        """The allocator's options that are known to be on."""
+        return self.failure.allocator.settings if self.failure.allocator else ()
+
+
+@frozen
+class Advice:
+    """A backend's remedies, and sentences to add to the evidence."""
+
+    remedies: tuple[Remedy, ...] = ()
+    evidence: tuple[str, ...] = ()
+
+
+@frozen(kw_only=True)
+class Share:
+    """One framework's part of the budget."""
+
+    devices: tuple[Device, ...]
+    """The visible devices, in the order in which the framework counts them."""
+    caps: tuple[int | None, ...]
+    """Bytes on each device; ``None`` is no cap."""
+    grow: bool = True
+    """Whether to take memory as needed rather than all at once."""
+
+    @property
+    def off_device(self) -> bool:
+        """Whether the framework must stay on the CPU."""
+        return all(cap == 0 for cap in self.caps)
+
+
+@frozen
+class Pool:
+    """A framework's allocator on one device. The device needs a ``kind`` and an ``index``."""
+
+    device: Device
+    allocator: Allocator
+
+
+class Holding(NamedTuple):
+    """One storage that an object keeps alive. A tuple, because a scan makes one for every tensor."""
+
+    address: int
+    """The same for all views of a storage."""
+    bytes: int
+    shape: tuple[int, ...] | None = None
+    dtype: str | None = None
+    category: Category = "other"
+    suffix: str = ""
+    """What to append to the object's name, such as ``".encoder.weight"``."""
+    indirect: bool = False
+    """Whether it is held out of sight, as by an autograd graph. Any variable that holds it directly names it first."""
+
+    @property
+    def tensor(self) -> Tensor:
+        """The shape and the type."""
+        return Tensor(self.shape, self.dtype)

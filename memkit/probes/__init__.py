@@ -1,0 +1,1 @@
+"""What the machine says about its memory. Nothing here opens a CUDA context."""

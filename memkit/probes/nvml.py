@@ -1,0 +1,82 @@
+"""The one door to NVML. Whatever it cannot answer is ``None``."""
+
+import os
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+
+class Card(NamedTuple):
+    uuid: str
+    name: str | None
+    total_bytes: int | None
+
+
+def _ask(function: str, *arguments: Any) -> Any:
+    import pynvml
+
+    try:
+        answer = getattr(pynvml, function)(*arguments)
+    except pynvml.NVMLError:
+        return None
+    return True if answer is None else answer
+
+
+@cache
+def _is_ready(pid: int) -> bool:
+    """Starting NVML is slow, so it stays open; a forked child starts its own."""
+    return _ask("nvmlInit") is not None
+
+
+def _each(count: int | None, handle: Callable[[int], Any]) -> list[Any]:
+    return [found for found in map(handle, range(count or 0)) if found is not None]
+
+
+def _memory(handle: Any) -> tuple[int, int] | None:
+    """Total and free bytes, without the driver's own reserve, as CUDA counts them."""
+    import pynvml
+
+    if memory := _ask("nvmlDeviceGetMemoryInfo", handle, pynvml.nvmlMemory_v2):
+        return memory.total - memory.reserved, memory.free
+    memory = _ask("nvmlDeviceGetMemoryInfo", handle)
+    return (memory.total, memory.free) if memory and memory.total else None
+
+
+def _card(handle: Any) -> Card:
+    memory = _memory(handle)
+    return Card(
+        _ask("nvmlDeviceGetUUID", handle) or "", _ask("nvmlDeviceGetName", handle), memory[0] if memory else None
+    )
+
+
+@cache
+def cards() -> tuple[tuple[Card, tuple[Card, ...]], ...]:
+    """Each physical card in NVML's order, with its MIG instances."""
+    if not _is_ready(os.getpid()):
+        return ()
+    handles = _each(_ask("nvmlDeviceGetCount"), lambda index: _ask("nvmlDeviceGetHandleByIndex", index))
+    return tuple((_card(handle), tuple(map(_card, _instances(handle)))) for handle in handles)
+
+
+def _instances(handle: Any) -> list[Any]:
+    if not (_ask("nvmlDeviceGetMigMode", handle) or [0])[0]:
+        return []
+    count = _ask("nvmlDeviceGetMaxMigDeviceCount", handle)
+    return _each(count, lambda index: _ask("nvmlDeviceGetMigDeviceHandleByIndex", handle, index))
+
+
+def _handle(card: Card) -> Any:
+    return _ask("nvmlDeviceGetHandleByUUID", card.uuid) if _is_ready(os.getpid()) else None
+
+
+def free_bytes(card: Card) -> int | None:
+    memory = None if (handle := _handle(card)) is None else _memory(handle)
+    return memory[1] if memory else None
+
+
+def processes(card: Card) -> dict[int, int | None]:
+    """Bytes by process id. Windows, WSL and MIG may list a process without its bytes."""
+    if (handle := _handle(card)) is None:
+        return {}
+    kinds = ("nvmlDeviceGetGraphicsRunningProcesses", "nvmlDeviceGetComputeRunningProcesses")
+    return {entry.pid: entry.usedGpuMemory for kind in kinds for entry in _ask(kind, handle) or ()}

@@ -1,0 +1,54 @@
+"""Decides whether a failed attempt may be retried, and cleans up after it."""
+
+import gc
+import logging
+import sys
+from contextlib import suppress
+
+from memkit.diagnosis import exceptions
+from memkit.diagnosis.api import diagnose
+from memkit.diagnosis.figures import Figures
+from memkit.diagnosis.scene import Scene
+from memkit.live.hooks import NOTE_HEADING
+from memkit.live.pools import release_caches
+from memkit.live.release import clear_frames
+from memkit.model import Failure, MemkitError
+
+log = logging.getLogger("memkit")
+
+
+def curable(error: Exception) -> Failure | None:
+    """The failure, if it is one that a smaller batch can cure."""
+    # Not through contexts: an error raised while some OOM was being handled is another error.
+    found = None if isinstance(error, MemkitError) else exceptions.find(error, contexts=False)
+    if found is None:
+        return None
+    failure = found[1].failure
+    is_guess = not failure.certain and (failure.outside_allocator or failure.memory != "device")
+    return None if is_guess or failure.memory == "shared" else failure
+
+
+def fitting_part(failure: Failure) -> float:
+    """An upper bound on the part of the batch that fits, if the failed request grows with the batch."""
+    figures = Figures(failure, Scene())
+    if not figures.request or not figures.capacity:
+        return 1.0
+    return min(figures.capacity / figures.request, 1.0)
+
+
+def drop(error: Exception) -> None:
+    """Empty the failed attempt's frames, in case a logger or a debugger has kept the exception."""
+    clear_frames(error, contexts=False)
+
+
+def free_memory() -> None:
+    gc.collect()
+    release_caches()
+
+
+def add_diagnosis(error: Exception, headline: str) -> None:
+    note = f"{headline} {NOTE_HEADING}\n{diagnose(error)}"
+    with suppress(AttributeError):
+        error.__notes__ = [*getattr(error, "__notes__", ()), note]  # type: ignore[attr-defined,unused-ignore]
+    if sys.version_info < (3, 11):  # its tracebacks do not show notes
+        log.error("%s", note)

@@ -1,0 +1,55 @@
+"""``chunked``."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from memkit.recovery import attempts, nested
+from memkit.recovery.splitter import Splitter
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def chunked(function: F) -> F:
+    """Wrap an inference function so that it runs a batch in as few pieces as fit, with the same result.
+
+    The positional arguments are cut along their first axis; keyword arguments go to every piece whole. The function
+    must treat each row by itself.
+    """
+    if not callable(function):
+        raise TypeError(f"chunked takes a function or a model, not {type(function).__name__}")
+    splitter = Splitter()
+
+    @functools.wraps(function, updated=())  # a model's __dict__ is not the wrapper's
+    def run(*batch: Any, **options: Any) -> Any:
+        rows = nested.count_rows(batch)
+        outputs: list[Any] = []
+        sizes: list[int] = []
+        waiting = splitter.bounds(0, rows)[::-1]
+        while waiting:
+            start, stop = waiting.pop()
+            try:
+                outputs.append(
+                    _finished(function, batch if stop - start == rows else nested.cut(batch, start, stop), options)
+                )
+                sizes.append(stop - start)
+                continue
+            except Exception as error:
+                if not splitter.shrink(error, stop - start, rows):
+                    raise
+            attempts.free_memory()
+            waiting = splitter.bounds(start, rows)[::-1]
+        try:
+            return outputs[0] if len(outputs) == 1 else nested.join(outputs, sizes)
+        except Exception as error:
+            if attempts.curable(error):
+                attempts.add_diagnosis(error, "Every piece ran, but their outputs do not fit: move them to the host.")
+            raise
+
+    return cast(F, run)
+
+
+def _finished(function: Callable[..., Any], piece: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    output = function(*piece, **options)
+    nested.wait_for(output)
+    return output

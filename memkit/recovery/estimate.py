@@ -1,0 +1,82 @@
+"""Chooses the next batch size to try from the peaks and failures so far. Pure arithmetic."""
+
+import math
+from typing import NamedTuple
+
+# Close enough to stop. Pools round and fragment, so the last few per cent cannot be predicted or relied on.
+_TOLERANCE = 0.04
+_BLIND_TOLERANCE = 0.01
+_BLIND_GROWTH = 4
+# A jump aims this far below the estimate: a success sharpens the estimate, and a failure can take ten seconds.
+_FIRST_AIM = 0.8
+# Optimizer state hides the growth of small batches, so a jump goes at most this far past what is surely safe.
+_BOLDNESS = 1.5
+_LONGEST_JUMP = 128
+
+
+class Peak(NamedTuple):
+    """What one trial took on the device that limits it."""
+
+    bytes: int
+    capacity: int
+    resting: int
+    """What was live after it: weights and optimizer state."""
+
+
+class Estimator:
+    def __init__(self, maximum: int) -> None:
+        self.ran: dict[int, Peak | None] = {}
+        self._maximum = maximum
+        self._failed: int | None = None
+        self._bound = maximum
+
+    @property
+    def best(self) -> int:
+        return max((size for size in self.ran if self._failed is None or size < self._failed), default=0)
+
+    def failed(self, size: int, fitting_part: float) -> None:
+        self._failed = min(size, self._failed or size)
+        self._bound = min(self._bound, size - 1, max(int(size * fitting_part), 1))
+
+    def next_size(self) -> int | None:
+        best = self.best
+        if best > self._bound:  # the failure's figures misled
+            self._bound = self._maximum if self._failed is None else self._failed - 1
+        if not best:
+            return max(self._bound // _BLIND_GROWTH, 1)
+        peak, predicted = self.ran[best], self._predicted()
+        ceiling = min(self._bound, predicted or self._bound)
+        if best >= ceiling or (
+            ceiling < self._maximum and best >= ceiling * (1 - (_TOLERANCE if peak else _BLIND_TOLERANCE))
+        ):
+            return None
+        halfway = math.sqrt(best * (ceiling + 1))
+        if peak is None:
+            aim = halfway if self._failed else best * _BLIND_GROWTH
+        elif ceiling == self._maximum and self._safe(best, peak) * _FIRST_AIM >= ceiling:
+            aim = ceiling
+        elif self._failed and ceiling == self._failed - 1:
+            aim = max(halfway, min(self._safe(best, peak), ceiling) * _FIRST_AIM)
+        else:
+            jump = min(
+                (predicted or math.inf) * _FIRST_AIM, self._safe(best, peak) * (_BOLDNESS if predicted else _FIRST_AIM)
+            )
+            is_near = best >= ceiling * _FIRST_AIM**2
+            aim = max(jump, halfway if is_near else best * 1.25)
+            aim = ceiling if is_near and ceiling == self._maximum else min(aim, best * _LONGEST_JUMP)
+        return min(max(int(aim), best + 1), ceiling)
+
+    @staticmethod
+    def _safe(size: int, peak: Peak) -> float:
+        """The size that would fill the device if all that a trial adds grew with the batch."""
+        return size * (peak.capacity - peak.resting) / max(peak.bytes - peak.resting, 1)
+
+    def _predicted(self) -> int | None:
+        """Where the line through the two largest trials meets the capacity. Peaks curve upwards, so this errs high."""
+        measured = sorted((size, peak) for size, peak in self.ran.items() if peak and size <= self.best)
+        if len(measured) < 2:
+            return None
+        (small, low), (large, high) = measured[-2:]
+        if high.bytes <= low.bytes:
+            return None
+        return large + max(high.capacity - high.bytes, 0) * (large - small) // (high.bytes - low.bytes)

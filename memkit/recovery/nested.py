@@ -1,0 +1,124 @@
+"""Cuts and joins batches: arrays of any framework, inside tuples, lists, mappings and dataclasses."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any
+
+from memkit.model import MemkitError
+from memkit.plugins import SplitsBatches
+from memkit.plugins._registry import active, guarded
+
+
+def _owner(value: object) -> SplitsBatches | None:
+    for backend, splitter in active(SplitsBatches):
+        with guarded(backend.name, "recognise an array"):
+            if splitter.is_array(value) is True:
+                return splitter
+    return None
+
+
+def _parts(value: Any) -> list[Any] | None:
+    """The children of a container, or ``None`` for anything else."""
+    if isinstance(value, Mapping):
+        return list(value.values())
+    if isinstance(value, tuple | list):
+        return list(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [getattr(value, field.name) for field in dataclasses.fields(value)]
+    return None
+
+
+def _rebuilt(like: Any, parts: Sequence[Any]) -> Any:
+    if isinstance(like, tuple | list):
+        return type(like)(*parts) if hasattr(like, "_fields") else type(like)(parts)
+    if isinstance(like, Mapping) and not isinstance(like, MutableMapping):
+        return dict(zip(like, parts, strict=True))
+    twin = copy.copy(like)
+    if isinstance(like, Mapping):
+        for key, part in zip(like, parts, strict=True):
+            twin[key] = part
+    else:
+        for field, part in zip(dataclasses.fields(like), parts, strict=True):
+            object.__setattr__(twin, field.name, part)
+    return twin
+
+
+def _has_rows(value: Any) -> bool:
+    """An array with a first axis, or a list of plain things such as sentences."""
+    if isinstance(value, list):
+        return not any(_arrays(value))
+    return hasattr(value, "shape") and _owner(value) is not None and len(value.shape) > 0
+
+
+def _arrays(value: Any) -> Iterator[tuple[Any]]:
+    """Each array in a tuple of its own, since an array has no truth value."""
+    if (parts := _parts(value)) is not None:
+        for part in parts:
+            yield from _arrays(part)
+    elif hasattr(value, "shape") and _owner(value):
+        yield (value,)
+
+
+def _lengths(value: Any) -> Iterator[int]:
+    if _has_rows(value):
+        yield len(value) if isinstance(value, list) else int(value.shape[0])
+    else:
+        for part in _parts(value) or ():
+            yield from _lengths(part)
+
+
+def count_rows(batch: Any) -> int:
+    lengths = set(_lengths(batch))
+    if len(lengths) != 1:
+        found = f"first axes of {sorted(lengths)}" if lengths else f"no array or list in this {type(batch).__name__}"
+        raise MemkitError(
+            f"Cannot split the batch: found {found}. Give every array one row for each example, and pass whatever "
+            "all examples share in another way, such as a closure."
+        )
+    return lengths.pop()
+
+
+def cut(batch: Any, start: int, stop: int) -> Any:
+    if _has_rows(batch):
+        return batch[start:stop]
+    parts = _parts(batch)
+    return batch if parts is None else _rebuilt(batch, [cut(part, start, stop) for part in parts])
+
+
+def wait_for(output: Any) -> None:
+    for (array,) in _arrays(output):
+        if owner := _owner(array):
+            owner.wait_for(array)
+
+
+def join(outputs: Sequence[Any], rows: Sequence[int]) -> Any:
+    """The outputs of pieces with these numbers of rows, as one."""
+    first = outputs[0]
+
+    def has_one_per_row(length: Callable[[Any], object]) -> bool:
+        return all(length(output) == count for output, count in zip(outputs, rows, strict=True))
+
+    if owner := _owner(first):
+        if has_one_per_row(lambda array: array.shape[0] if len(array.shape) else None):
+            return owner.concatenate(outputs)
+        raise MemkitError(
+            f"Cannot join the pieces' outputs: {rows[0]} rows gave an array of shape {tuple(first.shape)}. Return one "
+            "row for each example, and reduce afterwards."
+        )
+    if isinstance(first, list) and has_one_per_row(len) and not _is_structure(outputs, rows):
+        return [item for output in outputs for item in output]
+    parts = [_parts(output) for output in outputs]
+    if parts[0] is not None and all(part is not None and len(part) == len(parts[0]) for part in parts):
+        return _rebuilt(first, [join(column, rows) for column in zip(*parts, strict=True)])
+    if isinstance(first, str | bool | None) and all(output == first for output in outputs):
+        return first
+    raise MemkitError(
+        f"Cannot join the pieces' outputs of type {type(first).__name__}. Return one row for each example."
+    )
+
+
+def _is_structure(outputs: Sequence[list[Any]], rows: Sequence[int]) -> bool:
+    """Whether lists that happen to be as long as their pieces are several outputs rather than one for each row."""
+    is_by_row = (set(_lengths(output)) == {count} for output, count in zip(outputs, rows, strict=True))
+    return len(set(rows)) == 1 and any(_arrays(outputs[0])) and all(is_by_row)

@@ -1,0 +1,90 @@
+"""``find_batch_size``."""
+
+import numbers
+import sys
+from collections.abc import Callable
+
+from memkit.live.pools import capacity
+from memkit.live.usage import device_usage
+from memkit.model import format_size
+from memkit.plugins import ResetsPeaks
+from memkit.plugins._registry import active, guarded
+from memkit.recovery import attempts
+from memkit.recovery.estimate import Estimator, Peak
+
+_START = 8
+# Ends the search for a trial that ignores its size.
+_LARGEST = 1 << 31
+# A size this close below the margin's target is not worth another trial.
+_NEAR_ENOUGH = 0.98
+
+
+def find_batch_size(
+    trial: Callable[[int], object], *, start: int | None = None, maximum: int | None = None, margin: float = 0.05
+) -> int:
+    """Return the largest batch size that fits, less a margin. The size returned has run.
+
+    :param trial: Runs one whole step at the given size, the optimizer's included.
+    :param start: The first size to try.
+    :param maximum: The largest size worth having. If it fits, it is returned as it is.
+    :param margin: The part to leave spare for later, larger or more fragmented steps.
+    """
+    _check(trial, start, maximum, margin)
+    estimator = Estimator(int(maximum or _LARGEST))
+    size: int | None = int(min(start or _START, maximum or _LARGEST))
+    while True:
+        while size is not None:
+            _try(trial, size, estimator)
+            size = estimator.next_size()
+        best = estimator.best
+        target = best if best == maximum else max(int(best * (1 - margin)), 1)
+        near = [ran for ran in estimator.ran if target * _NEAR_ENOUGH <= ran <= target]
+        if near or _try(trial, target, estimator):
+            return max(near, default=target)
+        size = estimator.next_size()  # peaks need not rise with the size
+
+
+def _check(trial: object, start: object, maximum: object, margin: object) -> None:
+    if not callable(trial):
+        raise TypeError(f"trial must be a function that takes a batch size, not {type(trial).__name__}")
+    for name, value in {"start": start, "maximum": maximum}.items():
+        if value is not None and (isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1):
+            raise ValueError(f"{name} must be a whole number from 1 up, not {value!r}")
+    if isinstance(margin, bool) or not isinstance(margin, numbers.Real) or not 0 <= float(margin) < 1:
+        raise ValueError(f"margin must be at least 0 and below 1, such as 0.05, not {margin!r}")
+
+
+def _try(trial: Callable[[int], object], size: int, estimator: Estimator) -> bool:
+    attempts.free_memory()
+    for backend, meter in active(ResetsPeaks):
+        with guarded(backend.name, "reset its peaks"):
+            meter.reset_peaks()
+    try:
+        trial(size)
+    except Exception as error:
+        failure = attempts.curable(error)
+        if failure and size == 1:
+            attempts.add_diagnosis(error, "Even a batch of 1 does not fit.")
+        if not failure or size == 1:
+            raise
+        estimator.failed(size, attempts.fitting_part(failure))
+        attempts.drop(error)
+    else:
+        peak = estimator.ran[size] = _measure()
+        taken = f", with a peak of {format_size(peak.bytes)} of {format_size(peak.capacity)}" if peak else ""
+        print(f"memkit: a batch of {size} fits{taken}", file=sys.stderr)
+        return True
+    attempts.free_memory()
+    print(f"memkit: a batch of {size} does not fit", file=sys.stderr)
+    return False
+
+
+def _measure() -> Peak | None:
+    peaks = [
+        Peak(pool.peak_bytes, room, pool.allocated_bytes)
+        for card in device_usage()
+        for pool in card.allocators.values()
+        if pool.peak_bytes and pool.allocated_bytes is not None and pool.peak_bytes > pool.allocated_bytes
+        if (room := capacity(pool, card.device.free_bytes))
+    ]
+    return max(peaks, key=lambda peak: peak.bytes / peak.capacity, default=None)

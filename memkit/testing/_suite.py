@@ -1,0 +1,292 @@
+"""The checks that a backend's author inherits."""
+
+import json
+import os
+import pkgutil
+import subprocess
+import sys
+import textwrap
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, get_args
+
+import pytest
+from attrs import evolve
+
+from memkit.diagnosis.sightings import Sighting, sightings
+from memkit.model import Allocator, Cause, Device, Failure, MemkitError, MemkitWarning, Remedy, Tensor
+from memkit.plugins import (
+    Advice,
+    AppliesLimits,
+    Case,
+    ComputesGradients,
+    FindsDevices,
+    Format,
+    ListsHolders,
+    OffersRemedies,
+    ReadsMessages,
+    Releases,
+    ReportsUsage,
+    ResetsPeaks,
+    SplitsBatches,
+)
+from memkit.plugins._registry import Registry, able
+
+_ORDINARY_TEXT = (
+    "epoch 3 step 1200 loss=0.52 memory: 11023 MiB allocated on device 0",
+    "ValueError: shapes (3, 4) and (5, 6) not aligned",
+    "OSError: [Errno 28] No space left on device",
+    "Error: the connection failed; see the documentation on zoom and Bloom filters",
+)
+_FAILURE_ROLES = ("error", "detail", "attempt")
+_NO_GPU = 77
+_PRELUDE = """
+import pkgutil, sys, memkit
+backend = pkgutil.resolve_name({backend!r})
+backend = backend() if isinstance(backend, type) else backend
+if backend.name not in [status.name for status in memkit.backends() if not status.error]:
+    memkit.register(backend)
+def check(condition, message):
+    if not condition:
+        sys.exit(message)
+def allocate(size):
+    scope = {{"size": size}}
+    exec({allocate!r}, scope)
+    return scope
+def refused(size):
+    try:
+        allocate(size)
+    except Exception as error:
+        check(memkit.is_oom(error), "Add a format for this failure: " + repr(error))
+        return True
+    return False
+def card_size():
+    cards = memkit.usage().devices
+    return cards[0].device.total_bytes if cards else sys.exit({no_gpu})
+"""
+
+
+def _require(condition: object, message: str) -> None:
+    if not condition:
+        pytest.fail(message, pytrace=False)
+
+
+class BackendSuite:
+    """Inherit from this in a class named ``Test...`` and set ``backend``.
+
+    Each capability that the backend has is checked; the other checks are skipped with the reason.
+    """
+
+    backend: str
+    """Where the backend is, as in its entry point: ``"memkit_acme:backend"``."""
+    allocate: str | None = None
+    """Python source that imports the framework and puts an array of ``size`` bytes on the first GPU into ``array``."""
+
+    @pytest.fixture
+    def environment(self) -> Mapping[str, str]:
+        """Override this fixture to give the checks' subprocesses more variables."""
+        return {}
+
+    def _load(self, *capabilities: type) -> Any:
+        _require(hasattr(self, "backend"), 'Set backend = "your_module:backend" on the test class.')
+        backend = pkgutil.resolve_name(self.backend)
+        backend = backend() if isinstance(backend, type) else backend
+        for capability in capabilities:
+            if not isinstance(backend, capability):
+                pytest.skip(f"the backend does not implement {capability.__name__}")
+        return backend
+
+    def _run(self, environment: Mapping[str, str], script: str) -> None:
+        if ("allocate(" in script or "refused(" in script) and self.allocate is None:
+            pytest.skip("set allocate on the test class to run the checks that use the framework")
+        prelude = _PRELUDE.format(backend=self.backend, allocate=textwrap.dedent(self.allocate or ""), no_gpu=_NO_GPU)
+        variables = {**os.environ, **environment}
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), *sys.path]))
+        command = [sys.executable, "-W", "error:The memkit backend", "-c", prelude + textwrap.dedent(script)]
+        result = subprocess.run(command, env=variables, capture_output=True, text=True, errors="replace", timeout=600)
+        if result.returncode == _NO_GPU:
+            pytest.skip("no NVIDIA GPU is visible")
+        _require(result.returncode == 0 and "The memkit backend" not in result.stderr, result.stderr[-3000:])
+
+    def _messages(self) -> list[Format]:
+        return [form for form in self._load(ReadsMessages).formats if form.role != "signature"]
+
+    def _read(self, text: str) -> list[Sighting]:
+        backend = self._load(ReadsMessages)
+        with _no_backend_failures():
+            return list(sightings([text], [(backend.name, form) for form in backend.formats]))
+
+    def test_meets_the_contract(self) -> None:
+        backend = self._load()
+        try:
+            Registry().add(backend, "test")
+        except (MemkitError, TypeError) as error:
+            _require(False, f"memkit would refuse this backend: {error}")
+        for capability in (AppliesLimits, ListsHolders, SplitsBatches):
+            members = [name for name in vars(capability) if not name.startswith("_")]
+            lacking = [name for name in members if not hasattr(backend, name)]
+            _require(
+                len(lacking) in (0, len(members)), f"To implement {capability.__name__}, add {', '.join(lacking)}."
+            )
+
+    def test_does_not_import_its_framework(self, environment: Mapping[str, str]) -> None:
+        self._load()
+        script = """
+            memkit.diagnose("MemoryError"), memkit.limit(), memkit.usage()
+            check(backend.module not in sys.modules,
+                  f"The backend imports {backend.module}. Use memkit.plugins.imported() inside each method instead.")
+        """
+        self._run(environment, script)
+
+    def test_reads_its_own_messages(self) -> None:
+        for form in self._messages():
+            names = [sighting.format.name for sighting in self._read(form.sample)]
+            _require(form.name in names, f"Mend the pattern or refine of {form.name!r}: it does not read its sample.")
+            has_keyword = any(keyword in form.sample for keyword in form.keywords)
+            _require(has_keyword, f"Give {form.name!r} a keyword that is in its sample, letter for letter.")
+
+    def test_reads_wrapped_messages(self) -> None:
+        for form in self._messages():
+            wrapped = textwrap.fill(form.sample, 40, break_long_words=False, break_on_hyphens=False)
+            sizes = [[one.failure.requested_bytes for one in self._read(text)] for text in (form.sample, wrapped)]
+            _require(
+                sizes[0] == sizes[1], f"Write plain spaces in the patterns of {form.name!r}, so that they may wrap."
+            )
+
+    def test_leaves_foreign_messages_alone(self) -> None:
+        name = self._load(ReadsMessages).name
+        others = [form for backend, reader in able(ReadsMessages) if backend.name != name for form in reader.formats]
+        theirs = [form.sample for form in others if form.facts.framework not in (None, name, "os", "python")]
+        for text in (*_ORDINARY_TEXT, *theirs):
+            for sighting in self._read(text):
+                is_claim = sighting.format.role in _FAILURE_ROLES and (text not in theirs or sighting.failure.framework)
+                _require(not is_claim, f"Narrow the pattern of {sighting.format.name!r}: it claims {text!r}.")
+
+    def test_survives_cut_off_messages(self) -> None:
+        for form in self._messages():
+            whole = [sighting.failure.requested_bytes for sighting in self._read(form.sample)]
+            words = form.sample.split(" ")
+            for count in range(len(words)):
+                for sighting in self._read(" ".join(words[:count])) + self._read(" ".join(words[count:])):
+                    size = sighting.failure.requested_bytes
+                    _require(size != 0 or 0 in whole, f"In {form.name!r}, leave a size that is cut off as None, not 0.")
+
+    def test_diagnoses_serialise(self) -> None:
+        for form in self._messages():
+            for sighting in self._read(form.sample):
+                try:
+                    json.dumps(sighting.failure.to_dict())
+                    hash(sighting.failure)
+                except TypeError as error:
+                    _require(False, f"Put only numbers, text and tuples in the facts of {form.name!r}: {error}")
+
+    def test_advises_on_every_cause(self) -> None:
+        backend = self._load(OffersRemedies)
+        bare = Failure(framework=backend.name)
+        full = evolve(bare, memory="device", requested_bytes=1 << 30, tensor=Tensor((8, 1 << 25), "float32"))
+        full = evolve(full, device=Device(kind="gpu", index=0), allocator=Allocator(limit_bytes=1, limit_kind="pool"))
+        for case in (Case(failure=failure, cause=cause) for failure in (bare, full) for cause in get_args(Cause)):
+            try:
+                advice = backend.advise(case)
+            except Exception as error:
+                _require(False, f"advise must expect any fact to be None, but raised {error!r} on {case}.")
+            is_advice = isinstance(advice, Advice) and all(isinstance(one, Remedy) for one in advice.remedies)
+            _require(is_advice, f"advise must return an Advice that holds Remedy values, not {advice!r}.")
+
+    def test_looking_starts_nothing(self, environment: Mapping[str, str]) -> None:
+        self._load(ReportsUsage)
+        script = """
+            import importlib, os
+            card_size()
+            importlib.import_module(backend.module)
+            memkit.limit(0.5), memkit.release()
+            pids = [process.pid for card in memkit.usage().devices for process in card.processes]
+            check(os.getpid() not in pids, "Reporting usage or setting a limit opened the GPU. Wait for the first use.")
+        """
+        self._run(environment, script)
+
+    def test_the_last_of_repeated_limits_holds(self, environment: Mapping[str, str]) -> None:
+        self._load(AppliesLimits)
+        script = """
+            total = card_size()
+            alone = {cap.framework: int(cap.framework == backend.name) for cap in memkit.limit(0.1).caps}
+            memkit.limit(0.9), memkit.limit(0.5, shares=alone)
+            check(not refused(total * 3 // 8), "An earlier, lower limit is still in force. Apply only the last share.")
+            check(refused(total * 5 // 8), "The cap does not hold. Set it in apply_share, before the first allocation.")
+        """
+        self._run(environment, script)
+
+    def test_a_late_limit_holds_or_is_refused(self, environment: Mapping[str, str]) -> None:
+        self._load(AppliesLimits)
+        script = """
+            total = card_size()
+            allocate(1024)
+            try:
+                memkit.limit(0.25)
+            except memkit.LimitError:
+                check(not backend.adjustable, "An adjustable backend must accept a late limit.")
+            else:
+                check(refused(total // 2), "A late limit was accepted and ignored. Mend has_started or adjustable.")
+        """
+        self._run(environment, script)
+
+    def test_reports_what_it_holds(self, environment: Mapping[str, str]) -> None:
+        backend = self._load(ReportsUsage)
+        checks = {
+            ReportsUsage: 'check(0 <= live() - size < size / 10, "report_usage must count live tensors in bytes.")',
+            ListsHolders: "check(any(size <= holder.bytes < size * 1.1 and 'array' in holder.name"
+            ' for holder in memkit.release().holders), "list_holdings must give each storage with its size.")',
+            Releases: 'kept.clear(); memkit.release(); check(live() < size, "Something still refers to a dead array.")',
+            ResetsPeaks: "kept.clear(); backend.reset_peaks(); "
+            'check((pool().peak_bytes or 0) < size, "reset_peaks must start peak_bytes afresh.")',
+        }
+        script = """
+            size = card_size() // 16
+            kept = allocate(size)
+            def pool():
+                pools = memkit.usage().devices[0].allocators
+                check(backend.name in pools, "report_usage must list a pool once it is in use.")
+                return pools[backend.name]
+            def live():
+                return pool().allocated_bytes or 0
+        """
+        lines = [line for capability, line in checks.items() if isinstance(backend, capability)]
+        self._run(environment, textwrap.dedent(script) + "\n".join(lines))
+
+    def test_joins_what_was_cut(self, environment: Mapping[str, str]) -> None:
+        self._load(SplitsBatches)
+        script = """
+            card_size()
+            array = allocate(1024)["array"]
+            check(backend.is_array(array) is True and not backend.is_array([1]), "is_array must know its arrays only.")
+            joined = backend.concatenate([array[:3], array[3:]])
+            backend.wait_for(joined)
+            check(tuple(joined.shape) == tuple(array.shape), "concatenate must join along the first axis.")
+        """
+        self._run(environment, script)
+
+    def test_leaves_foreign_models_alone(self, environment: Mapping[str, str]) -> None:
+        self._load(ComputesGradients)
+        script = """
+            __import__(backend.module)
+            check(backend.gradient_step(object()) is None, "gradient_step must return None for a foreign model.")
+        """
+        self._run(environment, script)
+
+    def test_finds_devices_with_sizes(self, environment: Mapping[str, str]) -> None:
+        self._load(FindsDevices)
+        script = """
+            __import__(backend.module)
+            check(all(one.kind and one.total_bytes for one in backend.find_devices()), "Give each device a kind and size.")
+        """
+        self._run(environment, script)
+
+
+@contextmanager
+def _no_backend_failures() -> Iterator[None]:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", MemkitWarning)
+        yield
+    for warning in caught:
+        _require(warning.category is not MemkitWarning, f"{warning.message}. Expect every detail to be missing.")

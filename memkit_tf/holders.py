@@ -1,0 +1,87 @@
+"""The buffers behind TensorFlow's tensors and variables, and Keras's models and optimizers."""
+
+import ctypes
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from memkit.model import Category, Device
+from memkit.plugins import Holding, imported
+from memkit_tf import internals, usage
+
+# The data pointer is the first field of a DLPack tensor.
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_size_t), ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def _keras_types() -> tuple[Any, ...]:
+    keras = imported("keras")
+    is_ours = keras is not None and keras.backend.backend() == "tensorflow"
+    return (keras.layers.Layer, keras.optimizers.Optimizer) if is_ours else ()
+
+
+def holder_types() -> tuple[type, ...]:
+    if not internals.eager_has_started():
+        return ()
+    return internals.eager_tensor_type(), imported("tensorflow").Variable, *_keras_types()
+
+
+def list_holdings(value: Any, device: Device | None, seen: dict[int, object]) -> list[Holding]:
+    if device is None:
+        places: tuple[str, ...] = ("CPU:0",)
+    else:
+        card = usage.cards().get(-1 if device.index is None else device.index)
+        places = tuple(f"GPU:{number}" for number in card.logical) if card else ()
+    if type(value) is internals.eager_tensor_type():
+        return list(_buffer(value, places, "other", ""))
+    if id(value) in seen:
+        return []
+    seen[id(value)] = value
+    tf = imported("tensorflow")
+    with tf.init_scope(), internals.unrecorded():
+        if isinstance(value, tf.Variable):
+            return list(_variable(value, places, "parameters" if value.trainable else "other", ""))
+        return list(_keras_object(value, places))
+
+
+def _keras_object(value: Any, places: tuple[str, ...]) -> Iterator[Holding]:
+    layer_type, optimizer_type = _keras_types()
+    try:
+        weights = value.weights if isinstance(value, layer_type) else []
+        optimizer = value if isinstance(value, optimizer_type) else getattr(value, "optimizer", None)
+        state = optimizer.variables if isinstance(optimizer, optimizer_type) else []
+    except AttributeError:  # its constructor failed
+        return
+    for weight in weights:
+        path = getattr(weight, "path", weight.name).removeprefix(f"{value.name}/").replace("/", ".")
+        yield from _variable(weight, places, "parameters", f".{path}")
+    for slot in state:
+        yield from _variable(slot, places, "optimizer", ".variables" if optimizer is value else ".optimizer.variables")
+
+
+def _variable(variable: Any, places: tuple[str, ...], category: Category, name: str) -> Iterator[Holding]:
+    tf = imported("tensorflow")
+    variable = variable if isinstance(variable, tf.Variable) else getattr(variable, "_value", None)
+    for copy in getattr(variable, "values", None) or [variable]:  # one for each replica
+        if hasattr(copy, "read_value_no_copy") and copy.device.endswith(places):
+            try:
+                # A plain read copies a variable that has been updated sparsely.
+                with tf.device(copy.device):
+                    tensor = copy.read_value_no_copy()
+            except (tf.errors.OpError, TypeError):  # it has no value, or belongs to a graph
+                continue
+            yield from _buffer(tensor, places, category, name)
+
+
+def _buffer(tensor: Any, places: tuple[str, ...], category: Category, name: str) -> tuple[Holding, ...]:
+    tf = imported("tensorflow")
+    try:
+        dtype = tensor.dtype
+        if not (dtype.is_numeric or dtype.is_bool) or not tensor.backing_device.endswith(places):
+            return ()
+        capsule = tf.experimental.dlpack.to_dlpack(tensor)
+    except (tf.errors.OpError, ValueError):  # the op that was to fill it failed
+        return ()
+    address, shape = _capsule_pointer(capsule, b"dltensor")[0], internals.shape_of(tensor)
+    return (Holding(address, math.prod(shape) * dtype.size, shape, dtype.name, category, name),) if address else ()

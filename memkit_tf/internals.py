@@ -1,0 +1,132 @@
+"""Every use of TensorFlow's private API. The tests call each one, so they fail when one moves."""
+
+import ctypes
+import functools
+import glob
+import inspect
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from memkit.plugins import imported
+
+_listing = threading.local()
+
+
+def _private(name: str) -> Any:
+    return import_module(f"tensorflow.python.{name}")
+
+
+def _context() -> Any:
+    return _private("eager.context").context_safe()
+
+
+def eager_has_started() -> bool:
+    return _context() is not None and bool(_context()._initialized)
+
+
+def session_has_started() -> bool:
+    return bool(_private("client.session")._python_session_create_counter.get_cell().value())
+
+
+def may_have_listed_devices() -> bool:
+    """``list_local_devices`` leaves no trace in Python: only TensorFlow's driver thread, and a CUDA context."""
+    names = set()
+    for path in glob.glob("/proc/self/task/*/comm"):
+        with suppress(OSError):  # the thread has ended
+            names.add(Path(path).read_bytes().strip())
+    if b"tf_cuda_driver" not in names:
+        return False
+    flags, active = ctypes.c_uint(), ctypes.c_int()
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    driver.cuDevicePrimaryCtxGetState(0, ctypes.byref(flags), ctypes.byref(active))
+    return bool(active.value)
+
+
+def intercept(before_eager: Callable[[], None], before_session: Callable[[Any], Any]) -> None:
+    """Run the hooks before anything makes devices. The second may replace the ConfigProto."""
+    context_type = _private("eager.context").Context
+    initialize = context_type.ensure_initialized
+
+    @functools.wraps(initialize)
+    def ensure_initialized(self: Any) -> None:
+        if not self._initialized:
+            with self._initialize_lock:
+                if not self._initialized:
+                    before_eager()
+            initialize(self)
+
+    context_type.ensure_initialized = ensure_initialized
+    for owner in (_private("client.session").BaseSession, _private("training.server_lib").Server):
+        owner.__init__ = _with_config(owner.__init__, before_session)
+
+    # Below device_lib, so that a function imported from it earlier is covered too.
+    native = _private("client._pywrap_device_lib")
+    list_devices = native.list_devices
+
+    def list_capped_devices(serialized: bytes | None) -> Any:
+        if getattr(_listing, "active", False):
+            return list_devices(serialized)
+        config = before_session(imported("tensorflow").compat.v1.ConfigProto.FromString(serialized or b""))
+        return list_devices(config.SerializeToString())
+
+    native.list_devices = list_capped_devices
+
+
+def _with_config(constructor: Callable[..., None], replace: Callable[[Any], Any]) -> Callable[..., None]:
+    signature = inspect.signature(constructor)
+
+    @functools.wraps(constructor)
+    def construct(*args: Any, **kwargs: Any) -> None:
+        bound = signature.bind(*args, **kwargs)
+        config = bound.arguments.get("config")
+        if config is None:
+            config = _private("eager.context").context().config
+        if isinstance(config, imported("tensorflow").compat.v1.ConfigProto):
+            bound.arguments["config"] = replace(config)
+        constructor(*bound.args, **bound.kwargs)
+
+    return construct
+
+
+def listed_ceilings(config: Any) -> list[int]:
+    """Make the GPU allocators with this config, unless they exist, and return their real limits."""
+    _listing.active = True
+    try:
+        devices = _private("client.device_lib").list_local_devices(config)
+    finally:
+        _listing.active = False
+    return [device.memory_limit for device in devices if device.device_type == "GPU"]
+
+
+@functools.cache
+def eager_ceilings() -> list[int]:
+    """The limit of each logical GPU of the started eager context."""
+    native, eager = _private("client.pywrap_tf_session"), _private("pywrap_tfe")
+    devices = eager.TFE_ContextListDevices(_context()._handle)
+    try:
+        count = eager.TF_DeviceListCount(devices)
+        gpus = [index for index in range(count) if eager.TF_DeviceListType(devices, index) == "GPU"]
+        return [native.TF_DeviceListMemoryBytes(devices, index) for index in gpus]
+    finally:
+        eager.TF_DeleteDeviceList(devices)
+
+
+def eager_tensor_type() -> Any:
+    return _private("framework.ops").EagerTensor
+
+
+def unrecorded() -> Any:
+    """A context in which no gradient tape sees, and so keeps, what is read."""
+    return _private("eager.record").stop_recording()
+
+
+def shape_of(tensor: Any) -> tuple[int, ...]:
+    """Several times faster than ``tensor.shape``, which counts with 100,000 tensors."""
+    return tuple(tensor._shape_tuple())

@@ -1,0 +1,139 @@
+"""TensorFlow's memory knobs. Its allocators are made once, so the cap goes in just before, by whichever route."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from memkit.model import LimitError
+from memkit.plugins import Share, imported
+from memkit_tf import internals
+
+_MIB = 1 << 20
+_GROWTH = "TF_FORCE_GPU_ALLOW_GROWTH"
+_UNCAPPED_ALLOCATORS = ("cuda_malloc_async", "cuda_malloc", "memory_guard")
+
+_share: Share | None = None
+fixed_caps: dict[int, int] = {}
+"""The bytes that each card's allocators were made with, by CUDA's index."""
+
+
+def call_before_start(callback: Callable[[], None]) -> None:
+    def before_eager() -> None:
+        callback()
+        if _share:
+            _configure_eager(_share)
+
+    def before_session(config: Any) -> Any:
+        callback()
+        return _capped(config, _share) if _share else config
+
+    internals.intercept(before_eager, before_session)
+
+
+def has_started() -> bool | None:
+    if internals.session_has_started():
+        return True
+    if internals.eager_has_started():
+        return bool(internals.eager_ceilings())
+    return None if internals.may_have_listed_devices() else False
+
+
+def check_share(share: Share) -> None:
+    allocator = os.environ.get("TF_GPU_ALLOCATOR")
+    if allocator in _UNCAPPED_ALLOCATORS and any(share.caps):
+        raise LimitError(
+            f"TensorFlow ignores every cap under TF_GPU_ALLOCATOR={allocator}. Unset that variable, or keep "
+            'TensorFlow off the GPU with shares={"tensorflow": 0}.'
+        )
+
+
+def apply_share(share: Share) -> list[str]:
+    global _share
+    check_share(share)
+    knobs = ["tf.config.set_visible_devices"] if share.off_device else []
+    if not share.off_device:
+        knobs += ["LogicalDeviceConfiguration.memory_limit"] if any(share.caps) else []
+        # Only this variable gives a cap and growth together. The user's own value stands, unless grow is false.
+        if not share.grow or _GROWTH not in os.environ:
+            os.environ[_GROWTH] = str(share.grow).lower()
+            knobs.append(f"{_GROWTH}={os.environ[_GROWTH]}")
+    if any(share.caps) and internals.may_have_listed_devices():
+        _verify(share)
+    _share = share
+    return knobs
+
+
+def _verify(share: Share) -> None:
+    """Where the allocators exist already, TensorFlow accepts a cap and ignores it."""
+    ceilings = internals.listed_ceilings(_capped(None, share))
+    if any(
+        cap and ceiling > cap for cap, ceiling in zip(filter(lambda cap: cap != 0, share.caps), ceilings, strict=False)
+    ):
+        fixed_caps.clear()
+        raise LimitError(
+            "TensorFlow had made its GPU allocators before memkit.limit, so the cap would not hold. Move the call "
+            "above device_lib.list_local_devices() and tf.test.gpu_device_name()."
+        )
+
+
+def _within(cap: int, asked_mib: Sequence[float]) -> list[float]:
+    """The user's own logical devices, scaled down together if they pass the cap."""
+    limit = cap // _MIB
+    factor = min(limit / sum(asked_mib), 1) if sum(asked_mib) else 0
+    return [max(int(size * factor), 1) for size in asked_mib] if factor else [limit]
+
+
+def _configure_eager(share: Share) -> None:
+    config = imported("tensorflow").config
+    cards = config.list_physical_devices("GPU")
+    caps = dict(zip(cards, share.caps, strict=False))
+    # A cap of 0 would break even the CPU's ops, so such a card is hidden instead.
+    visible = [card for card in config.get_visible_devices("GPU") if caps.get(card) != 0]
+    config.set_visible_devices(visible, "GPU")
+    if not any(caps.get(card) for card in visible):
+        return
+    for card in visible:
+        index = cards.index(card)
+        asked = [logical.memory_limit for logical in config.get_logical_device_configuration(card) or ()]
+        sizes = _within(caps[card] or _most_of(share, index), asked)
+        config.set_logical_device_configuration(card, [config.LogicalDeviceConfiguration(size) for size in sizes])
+        fixed_caps.setdefault(index, int(sum(sizes)) * _MIB)
+
+
+def _most_of(share: Share, index: int) -> int:
+    """TensorFlow wants a size for every card once one has it. A size above what is free does no harm."""
+    return share.devices[index].total_bytes or 0
+
+
+def _capped(config: Any, share: Share) -> Any:
+    """A copy of a session's ConfigProto with the cap in it. Such a config ignores what ``tf.config`` was told."""
+    capped = imported("tensorflow").compat.v1.ConfigProto()
+    if config is not None:
+        capped.CopyFrom(config)
+    options = capped.gpu_options
+    listed = [int(index) for index in options.visible_device_list.split(",") if index.strip()]
+    indexes = (listed or list(range(len(share.caps))))[: capped.device_count.get("GPU", len(share.caps))]
+    if any(index >= len(share.caps) for index in indexes):
+        return config  # TensorFlow has its own error for that
+    asked = {
+        index: list(own.memory_limit_mb)
+        for index, own in zip(indexes, options.experimental.virtual_devices, strict=False)
+    }
+    indexes = [index for index in indexes if share.caps[index] != 0]
+    if not indexes:
+        capped.device_count["GPU"] = 0
+        options.ClearField("experimental")
+        options.visible_device_list = ""
+        return capped
+    options.visible_device_list = ",".join(map(str, indexes))
+    if not any(share.caps[index] for index in indexes):
+        return capped
+    fraction, options.per_process_gpu_memory_fraction = options.per_process_gpu_memory_fraction, 0
+    options.experimental.use_cuda_malloc_async = False
+    del options.experimental.virtual_devices[:]
+    for index in indexes:
+        own = [fraction * _most_of(share, index) / _MIB] if fraction else asked.get(index, [])
+        sizes = _within(share.caps[index] or _most_of(share, index), own)
+        options.experimental.virtual_devices.add(memory_limit_mb=sizes)
+        fixed_caps.setdefault(index, int(sum(sizes)) * _MIB)
+    return capped

@@ -1,0 +1,34 @@
+"""memkit's backend for PyTorch. It imports without PyTorch, and uses only the public plugin contract."""
+
+from memkit_torch import batches, gradients, holders, limits, messages, remedies, usage
+
+
+class TorchBackend:
+    name = "torch"
+    module = "torch"
+    contract = 1
+
+    formats = messages.FORMATS
+    advise = staticmethod(remedies.advise)
+
+    adjustable = True
+    call_before_start = staticmethod(limits.call_before_start)
+    has_started = staticmethod(limits.has_started)
+    check_share = staticmethod(limits.check_share)
+    apply_share = staticmethod(limits.apply_share)
+    find_devices = staticmethod(limits.find_devices)
+
+    report_usage = staticmethod(usage.report_usage)
+    reset_peaks = staticmethod(usage.reset_peaks)
+    release = staticmethod(usage.release)
+
+    holder_types = staticmethod(holders.holder_types)
+    list_holdings = staticmethod(holders.list_holdings)
+
+    is_array = staticmethod(batches.is_array)
+    concatenate = staticmethod(batches.concatenate)
+    wait_for = staticmethod(batches.wait_for)
+    gradient_step = staticmethod(gradients.gradient_step)
+
+
+backend = TorchBackend()

@@ -1,0 +1,98 @@
+"""Sums PyTorch's gradients over the pieces of a batch."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from memkit.plugins import GradientStep, imported
+from memkit_torch.distributed import Replicas
+
+
+def gradient_step(model: object) -> GradientStep | None:
+    return _Step(model) if isinstance(model, imported("torch").nn.Module) else None
+
+
+class _Step:
+    """Gradients gather in ``.grad``, as in a plain step. Those already there are set aside until the step ends."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._replicas = Replicas.of(model)
+        self._parameters: list[Any] = []
+        self._earlier: dict[Any, Any] = {}
+        self._loss: Any = None
+        self._outsiders: list[Any] | None = None
+        """Parameters that the loss uses and the model does not own, such as a learnt temperature."""
+
+    @property
+    def depends_on_batch(self) -> bool:
+        batch_norm = imported("torch").nn.modules.batchnorm._BatchNorm
+        return any(isinstance(module, batch_norm) and module.training for module in self._model.modules())
+
+    def begin(self) -> None:
+        if self._replicas:
+            self._replicas.begin()
+        self._parameters = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
+        self._set_aside([*self._parameters, *(self._outsiders or ())])
+
+    def _set_aside(self, leaves: list[Any]) -> None:
+        for leaf in leaves:
+            if leaf not in self._earlier:
+                self._earlier[leaf], leaf.grad = leaf.grad, None
+
+    def add(self, compute_loss: Callable[[], Any], factor: float, scale: Callable[[Any], Any]) -> None:
+        torch = imported("torch")
+        loss = compute_loss()
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            raise TypeError("loss_function must return the piece's mean loss, as a tensor with one element")
+        if factor != 1:
+            loss = loss * factor
+        if factor != 1 or self._outsiders is None:  # walking the graph of every unsplit step would cost too much
+            outsiders = [leaf for leaf in _leaves(loss) if leaf not in self._earlier]
+            self._set_aside(outsiders)
+            self._outsiders = [*(self._outsiders or ()), *(t for t in outsiders if isinstance(t, torch.nn.Parameter))]
+        with torch.autocast(loss.device.type, enabled=False):
+            scale(loss).backward()
+        part = loss.detach()
+        part = part.float() if part.element_size() < 4 else part
+        self._loss = part if self._loss is None else self._loss + part
+
+    def discard(self) -> None:
+        self._loss = None
+        for leaf in self._earlier:
+            leaf.grad = None
+
+    def finish(self, weight: float) -> tuple[Any, list[Any]]:
+        loss = imported("torch").zeros(()) if self._loss is None else self._loss
+        try:
+            if self._replicas:
+                loss = self._replicas.reduce(loss, weight)
+        except BaseException:
+            self.discard()
+            raise
+        finally:
+            gradients = [parameter.grad for parameter in self._parameters]
+            self._put_back()
+        return loss, gradients
+
+    def abandon(self) -> None:
+        self.discard()
+        self._put_back()
+        if self._replicas:
+            self._replicas.fail()
+
+    def _put_back(self) -> None:
+        for leaf, earlier in self._earlier.items():
+            if earlier is not None:
+                leaf.grad = earlier if leaf.grad is None else earlier.add_(leaf.grad)
+        self._earlier, self._loss = {}, None
+
+
+def _leaves(loss: Any) -> Iterator[Any]:
+    seen, waiting = set(), [loss.grad_fn]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            waiting.extend(following for following, _ in node.next_functions)
+            if type(node).__name__ == "AccumulateGrad":
+                yield node.variable

@@ -1,0 +1,93 @@
+"""The storages behind PyTorch's tensors, modules, optimizers and autograd graphs."""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+from memkit.model import Category, Device
+from memkit.plugins import Holding, imported
+
+
+def holder_types() -> tuple[type, ...]:
+    torch = imported("torch")
+    return torch.Tensor, torch.nn.Module, torch.optim.Optimizer
+
+
+def list_holdings(value: Any, device: Device | None, seen: dict[int, object]) -> list[Holding]:
+    torch = imported("torch")
+    index = -1 if device is None else device.index
+    # A subclass or a mode must not see, or answer, these look-ups.
+    with torch._C.DisableTorchFunction():
+        if isinstance(value, torch.Tensor):
+            return list(_tensor(value, index, seen, isinstance(value, torch.nn.Parameter)))
+        if isinstance(value, torch.optim.Optimizer):
+            state = (item for slots in list(value.state.values()) for item in slots.values())
+            tensors = (item for item in state if isinstance(item, torch.Tensor))
+            return [held for tensor in tensors for held in _storage(tensor, index, "optimizer", ".state")]
+        return list(_module(value, index, seen))
+
+
+def _module(root: Any, index: int | None, seen: dict[int, object]) -> Iterator[Holding]:
+    if id(root) in seen or "_modules" not in vars(root):  # the latter if its constructor failed
+        return
+    for prefix, module in root.named_modules():
+        seen[id(module)] = module
+        path = f".{prefix}." if prefix else "."
+        for name, parameter in module.named_parameters(recurse=False):
+            yield from _tensor(parameter, index, seen, True, path + name)
+        for name, buffer in module.named_buffers(recurse=False):
+            yield from _storage(buffer, index, "parameters", path + name)
+
+
+def _tensor(
+    tensor: Any, index: int | None, seen: dict[int, object], is_weight: bool, name: str = ""
+) -> Iterator[Holding]:
+    node = tensor.grad_fn
+    yield from _storage(tensor, index, "parameters" if is_weight else "other" if node is None else "activations", name)
+    if node is not None:
+        for saved in _saved_tensors(node, seen):
+            yield from (held._replace(indirect=True) for held in _storage(saved, index, "activations", name))
+    elif tensor.requires_grad and tensor.grad is not None:
+        yield from _storage(tensor.grad, index, "gradients", name + ".grad")
+
+
+def _storage(tensor: Any, index: int | None, category: Category, name: str) -> tuple[Holding, ...]:
+    try:
+        if tensor.get_device() != index:
+            return ()
+        storage = tensor.untyped_storage()
+        address = storage.data_ptr()
+        shape = None if tensor.is_nested else tuple(tensor.shape)
+    except RuntimeError:  # sparse, fake and wrapper tensors have no storage of their own
+        return ()
+    return (Holding(address, storage.nbytes(), shape, _dtype(tensor.dtype), category, name),) if address else ()
+
+
+@cache
+def _dtype(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _saved_tensors(root: Any, seen: dict[int, object]) -> Iterator[Any]:
+    """What autograd keeps for the backward pass, which the garbage collector cannot see."""
+    tensor_type = imported("torch").Tensor
+    waiting = [root]
+    while waiting:
+        node = waiting.pop()
+        if node is None or id(node) in seen:
+            continue
+        seen[id(node)] = node
+        waiting.extend(following for following, _ in node.next_functions)
+        for name in _saved_names(node.__class__):
+            try:
+                raw = getattr(node, name)
+                # Not the _saved_ attributes: unpacking a checkpointed or offloaded tensor would allocate.
+                packed = [getattr(item, "data", None) for item in (raw if isinstance(raw, tuple) else (raw,))]
+            except RuntimeError:  # the backward pass has freed it
+                continue
+            yield from (item for item in packed if isinstance(item, tensor_type))
+
+
+@cache
+def _saved_names(node_type: type) -> tuple[str, ...]:
+    return tuple(name for name in dir(node_type) if name.startswith("_raw_saved_"))

@@ -1,0 +1,63 @@
+"""What PyTorch's caching allocator holds."""
+
+import os
+from typing import Any
+
+from memkit.model import Allocator, Device
+from memkit.plugins import Pool, imported
+
+
+def _started_cuda() -> Any:
+    cuda = imported("torch").cuda
+    return cuda if cuda.is_initialized() else None
+
+
+def _statistics(cuda: Any) -> dict[int, Any]:
+    """The counters of each device that has ever held a tensor."""
+    every = {index: cuda.memory_stats_as_nested_dict(index) for index in range(cuda.device_count())}
+    return {index: stats for index, stats in every.items() if stats and _was_used(stats)}
+
+
+def _was_used(stats: Any) -> bool:
+    return bool(stats["reserved_bytes"]["all"]["peak"] or stats["reserved_bytes"]["all"]["allocated"])
+
+
+def report_usage() -> list[Pool]:
+    if not (cuda := _started_cuda()):
+        return []
+    # The first of these wholly overrides the second, even when it is empty.
+    variable = next((name for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF") if name in os.environ), None)
+    settings = [variable] if variable else []
+    if variable and "expandable_segments:True" in os.environ[variable].replace(" ", ""):
+        settings.append("expandable_segments")
+    pools = []
+    for index, stats in _statistics(cuda).items():
+        cap = _cap(cuda, index)
+        allocator = Allocator(
+            allocated_bytes=stats["allocated_bytes"]["all"]["current"],
+            peak_bytes=stats["allocated_bytes"]["all"]["peak"],
+            reserved_bytes=stats["reserved_bytes"]["all"]["current"],
+            limit_bytes=cap,
+            limit_kind=None if cap is None else "pool",
+            settings=tuple(settings),
+        )
+        pools.append(Pool(Device(kind="gpu", index=index), allocator))
+    return pools
+
+
+def _cap(cuda: Any, index: int) -> int | None:
+    if not hasattr(cuda, "get_per_process_memory_fraction"):  # before 2.6
+        return None
+    fraction = cuda.get_per_process_memory_fraction(index)
+    return round(fraction * cuda.get_device_properties(index).total_memory) if fraction < 1 else None
+
+
+def reset_peaks() -> None:
+    if cuda := _started_cuda():
+        for index in _statistics(cuda):
+            cuda.reset_peak_memory_stats(index)
+
+
+def release() -> None:
+    if cuda := _started_cuda():
+        cuda.empty_cache()

@@ -1,0 +1,73 @@
+import functools
+import importlib.util
+import os
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import gpusim
+import hypothesis
+import pytest
+from rig import ROOT, Machine
+
+from memkit.probes import nvml
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    for framework in ("torch", "tensorflow", "jax"):
+        if item.get_closest_marker(framework) and not importlib.util.find_spec(framework):
+            pytest.skip(f"{framework} is not installed")
+
+
+@pytest.fixture(params=[pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("torch", "tensorflow")])
+def framework(request):
+    return request.param
+
+
+@pytest.fixture
+def cpu(tmp_path):
+    return Machine(tmp_path, {"CUDA_VISIBLE_DEVICES": ""})
+
+
+@pytest.fixture
+def simulated(tmp_path):
+    """Makes a machine with simulated cards of these sizes in MiB."""
+    with ExitStack() as stack:
+
+        def machine(*mib, **options):
+            if reason := gpusim.unavailable():
+                pytest.skip(f"the simulator cannot run: {reason}")
+            made = Machine(tmp_path, stack.enter_context(gpusim.cards(*mib, **options)))
+            made.environment.pop("CUDA_VISIBLE_DEVICES", None)
+            return made
+
+        yield machine
+
+
+@pytest.fixture
+def gpu(tmp_path, simulated):
+    """A machine with one card: the first real one, which must be idle, or else a simulated one of 8 GiB."""
+    if not nvml.cards() or os.environ.get("MEMKIT_TEST_SIMULATED"):
+        return simulated(8192)
+    if os.environ.get("PYTEST_XDIST_WORKER"):
+        pytest.skip("the tests cannot share a real card: run them without -n")
+    return Machine(
+        tmp_path, {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": "0", "JAX_PLATFORMS": "cuda,cpu"}
+    )
+
+
+@pytest.fixture(scope="session")
+def installed(tmp_path_factory):
+    """Installs one of the example plugins with pip, into a folder of its own so that only its tests see it."""
+
+    @functools.cache
+    def install(name):
+        folder = tmp_path_factory.mktemp(name)
+        project = ROOT / "docs/examples" / name
+        subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--target", folder, project], check=True)
+        return folder
+
+    return install

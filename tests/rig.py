@@ -1,0 +1,68 @@
+"""Runs small programs in subprocesses, as a user would, on a real card, on simulated ones or on none."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+MEMKIT = [sys.executable, "-m", "memkit"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+MIB, GIB = 1 << 20, 1 << 30
+
+
+class Result(dict):
+    """What a program passed to ``tell``, with its output and exit status as attributes."""
+
+    def __init__(self, process):
+        self.status, self.stdout, self.stderr = process.returncode, process.stdout, process.stderr
+        self.told = [json.loads(line[2:]) for line in process.stdout.splitlines() if line.startswith("@@")]
+        super().__init__(pair for values in self.told for pair in values.items())
+
+
+class Machine:
+    def __init__(self, folder, variables):
+        self.folder = Path(folder)
+        quiet = {
+            "TF_CPP_MIN_LOG_LEVEL": "3",
+            "JAX_PLATFORMS": "cpu",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "OMP_NUM_THREADS": "1",
+        }
+        self.environment = os.environ | quiet | variables
+        self.add_path(TESTS)
+
+    def add_path(self, folder):
+        self.environment["PYTHONPATH"] = os.pathsep.join(
+            filter(None, [str(folder), self.environment.get("PYTHONPATH")])
+        )
+
+    def write(self, source, name="train.py"):
+        """Save a program. Its first line brings in memkit and the helpers, so its own lines keep their numbers."""
+        path = self.folder / name
+        path.write_text("import memkit; from workload import *" + textwrap.dedent("\n" + source.lstrip("\n")))
+        return str(path)
+
+    def command(self, *command, status=0, stdin=None, **variables):
+        process = subprocess.run(
+            list(map(str, command)),
+            env=self.environment | variables,
+            cwd=self.folder,
+            input=stdin,
+            capture_output=True,
+            text=True,
+            timeout=500,
+        )
+        assert status is None or process.returncode == status, process.stdout[-3000:] + process.stderr[-5000:]
+        return Result(process)
+
+    def run(self, source, *arguments, status=0, **variables):
+        return self.command(sys.executable, self.write(source), *arguments, status=status, **variables)
+
+    def start(self, *command, **options):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        return subprocess.Popen(list(map(str, command)), env=self.environment, cwd=self.folder, **pipes | options)
