@@ -14,7 +14,7 @@ _DTYPES = {"float": "float32", "double": "float64", "half": "float16", "int": "i
 _DTYPE = r"(?P<dtype>b?float16|float(?:32|64)?|double|half|u?int(?:8|16|32|64)|bool|complex(?:64|128)|string)"
 _PLACE = r"/(?:device:)?(CPU|GPU|DML|TPU|XPU|cpu|gpu):(\d{1,3})"
 _NODE = re.compile(r"\[\[(?:\{\{node|node|Node:)\s?([\w./-]{1,400})([^\n]{0,2000})")
-_OP = re.compile(r"\[Op:(\w{1,200})\]|in order to run\s?(\w{1,200})")
+_OP = re.compile(r"\[Op:\s?(\w{1,200})\]|in order to run\s?(\w{1,200})")
 _DEFINED_AT = re.compile(r"\(defined at\s?([^()]{1,500}?:\d{1,7})\)")
 # How far after a message its node may stand.
 _NEARBY = 1500
@@ -43,6 +43,7 @@ def _in_context(failure: Failure, excerpt: Excerpt) -> Failure:
     frames = excerpt.before[max(excerpt.before.rfind("Traceback (most"), 0) :][-_NEARBY:]
     stage = next((name for name, pattern in _STAGES if pattern.search(f"{operation}\n{frames}")), None)
     failure = evolve(failure, operation=operation, location=location, stage=stage)  # type: ignore[arg-type]
+    failure = evolve(failure, eager=bool(op) and not node and "__inference" not in (operation or ""))
     if failure.memory is None:
         # A _Recv node only waits for the failed one, on another device.
         own_node = node[2] if node and not re.match(r"\s?=\s?_(?:Host)?Recv", node[2]) else ""

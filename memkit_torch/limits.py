@@ -1,5 +1,6 @@
 """PyTorch's memory knobs."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -9,15 +10,42 @@ from memkit.plugins import Share, imported
 # PyTorch's own high-water mark, to go back to when the cap is lifted.
 _MPS_DEFAULT = 1.7
 
-_starting = False
-_hidden: dict[str, Any] = {}
-"""What ``torch.cuda`` answered with before it was put off the devices."""
+
+class _Fractions:
+    """Each device's fraction is the lower of memkit's and the program's own, whichever was set last."""
+
+    def __init__(self, name: str) -> None:
+        torch, setter = imported("torch"), f"_{name}_setMemoryFraction"
+        self._module, self._set = getattr(torch, name), getattr(torch._C, setter)
+        self._ours: dict[int, float] = {}
+        self._theirs: dict[int, float] = {}
+        # Below set_per_process_memory_fraction, since a call of that may be what is starting CUDA right now.
+        setattr(torch._C, setter, self._set_theirs)
+
+    def _set_theirs(self, fraction: float, index: int) -> None:
+        self._set(min(fraction, self._ours.get(index, 1.0)), index)
+        self._theirs[index] = fraction
+
+    def cap(self, index: int, size: int | None) -> None:
+        module = self._module
+        if index not in self._ours and hasattr(module, "get_per_process_memory_fraction"):  # from 2.6
+            self._theirs[index] = module.get_per_process_memory_fraction(index)
+        self._ours[index] = 1.0 if size is None else min(size / module.get_device_properties(index).total_memory, 1.0)
+        self._set(min(self._ours[index], self._theirs.get(index) or 1.0), index)
+        if size is not None and module.memory_reserved(index) > size:
+            module.empty_cache()  # cached blocks would go on serving requests above the cap
+
+
+_fractions: dict[str, _Fractions] = {}
+_starting_thread: int | None = None
+_is_available: Any = None
+"""The real ``torch.cuda.is_available``, while PyTorch is kept off the devices."""
 
 
 def call_before_start(callback: Callable[[], None]) -> None:
     def start() -> None:
-        global _starting
-        _starting = True
+        global _starting_thread
+        _starting_thread = threading.get_ident()
         callback()
 
     # Setting the fraction at once would initialise CUDA, which spoils fork and freezes the visible devices.
@@ -25,7 +53,7 @@ def call_before_start(callback: Callable[[], None]) -> None:
 
 
 def has_started() -> bool:
-    return _starting or bool(imported("torch").cuda.is_initialized())
+    return bool(imported("torch").cuda.is_initialized())
 
 
 def check_share(share: Share) -> None:
@@ -35,32 +63,30 @@ def check_share(share: Share) -> None:
 def apply_share(share: Share) -> list[str]:
     torch = imported("torch")
     knobs = _hide(torch, share.off_device)
-    kind = share.devices[0].kind
-    if kind == "gpu" and not has_started():
+    name = "cuda" if share.devices[0].kind == "gpu" else share.devices[0].kind or ""
+    module = getattr(torch, name)
+    if name == "mps":
+        # Here the fraction is of the recommended working set, and 0 would mean no limit at all.
+        cap = share.caps[0]
+        module.set_per_process_memory_fraction(
+            _MPS_DEFAULT if cap is None else max(cap, 1) / module.recommended_max_memory()
+        )
+    elif name in _fractions or module.is_initialized() or threading.get_ident() == _starting_thread:
+        fractions = _fractions.get(name) or _fractions.setdefault(name, _Fractions(name))
+        for index, cap in enumerate(share.caps[: module.device_count()]):
+            fractions.cap(index, cap)
+    else:
         return knobs
-    for index, cap in enumerate(share.caps):
-        if kind == "mps":
-            # Here the fraction is of the recommended working set, and 0 would mean no limit at all.
-            fraction = _MPS_DEFAULT if cap is None else max(cap, 1) / torch.mps.recommended_max_memory()
-            torch.mps.set_per_process_memory_fraction(float(fraction))
-            continue
-        module = torch.xpu if kind == "xpu" else torch.cuda
-        if index >= module.device_count():
-            break
-        total = module.get_device_properties(index).total_memory
-        module.set_per_process_memory_fraction(1.0 if cap is None else min(cap / total, 1.0), index)
-        if cap is not None and module.memory_reserved(index) > cap:
-            module.empty_cache()  # cached blocks would go on serving requests above the cap
-    return [*knobs, f"torch.{'cuda' if kind == 'gpu' else kind}.set_per_process_memory_fraction"]
+    return [*knobs, f"torch.{name}.set_per_process_memory_fraction"]
 
 
 def _hide(torch: Any, hidden: bool) -> list[str]:
     """Make the usual ``"cuda" if torch.cuda.is_available() else "cpu"`` choose the CPU, or undo that."""
-    if hidden and not _hidden:
-        _hidden["is_available"] = torch.cuda.is_available
-        torch.cuda.is_available = lambda: False
-    elif not hidden and _hidden:
-        torch.cuda.is_available = _hidden.pop("is_available")
+    global _is_available
+    if hidden and not _is_available:
+        _is_available, torch.cuda.is_available = torch.cuda.is_available, lambda: False
+    elif _is_available and not hidden:
+        _is_available, torch.cuda.is_available = None, _is_available
     return ["torch.cuda.is_available() is False"] if hidden else []
 
 
@@ -68,7 +94,7 @@ def find_devices() -> list[Device]:
     torch = imported("torch")
     if torch.backends.mps.is_available() and hasattr(torch.mps, "recommended_max_memory"):
         return [Device(kind="mps", index=0, total_bytes=torch.mps.recommended_max_memory())]
-    if torch.cuda.is_available():  # ROCm, or a Jetson
+    if (_is_available or torch.cuda.is_available)():  # ROCm, or a Jetson
         kind, module = "gpu", torch.cuda
     elif torch.xpu.is_available() and hasattr(torch.xpu, "set_per_process_memory_fraction"):
         kind, module = "xpu", torch.xpu

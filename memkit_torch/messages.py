@@ -19,7 +19,7 @@ _FIGURES = (
     r"{free} (?:is )?free[;.]",
     r"{allocated} (?:already allocated|is allocated by)",
     r"{reserved} reserved in total",
-    r"{unused} (?:cached\)|is reserved by Py)",
+    r"{unused} (?:cached\)|is reserved by Py(?: Torch but unallocated)?)",
     r"{limit} allowed;",
 )
 _PROCESS = r"(?:Process (?P<pid>\d{1,9})|this process) has {held} memory in use"
@@ -28,7 +28,8 @@ _UNKNOWN = 1 << 60
 _ADVICE = re.compile(r"(?i)\b(?:if|when|avoid|prevent|case of|encounter|run(?:ning)? into|fix|solve)\b[^.:\n]{0,40}$")
 _STAGES = (
     ("optimizer", re.compile(r"optim[/\\]\w+\.py[^\n]{0,40}(?:_init_group|_tensor_\w+)|in _optimizer_step")),
-    ("weights", re.compile(r"in _apply\b|in load_state_dict|in load_file|in from_pretrained|serialization\.py")),
+    ("weights", re.compile(r"in _apply(?!_)|in load_state_dict|in load_file|in from_pretrained|serialization\.py")),
+    ("weights", re.compile(r"nn[/\\]modules[/\\]\w+\.py\", line \d+, in __init__")),
 )
 _SETTINGS = {
     "expandable_segments": re.compile(r"expandable_segments:True(?!\s?to\s?avoid)"),
@@ -59,6 +60,8 @@ def _era(excerpt: Excerpt, kind: str) -> tuple[str, ...]:
     settings = re.findall(r"PYTORCH_(?:[A-Z]{3,4}_)?ALLOC_CONF", text)[:1]
     if "butunallocatedmemoryislarge" in text or "reservedmemoryis>" in text:
         settings.append("hint")
+    elif kind == "CUDA" and "totalcapacityof" in text and re.search(r"but\s?unallocated\.(?!\s?I)", excerpt.text):
+        settings.append("expandable_segments")  # recent versions drop their hint once it is followed
     if kind in ("CUDA", "HIP") and ("expandable_segments" in text or "totalcapacityof" in text):
         settings.append("has_expandable_segments")
     elif "max_split_size_mb" in text or "totalcapactyof" in text:

@@ -55,7 +55,7 @@ class Machine:
             input=stdin,
             capture_output=True,
             text=True,
-            timeout=500,
+            timeout=150,
         )
         assert status is None or process.returncode == status, process.stdout[-3000:] + process.stderr[-5000:]
         return Result(process)

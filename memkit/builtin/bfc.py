@@ -82,7 +82,7 @@ FORMATS = (
         pattern=rf"""
             (?:Allocator \({_ALLOCATOR}\) ran|Ran) out of memory trying to allocate {{requested}}(?<=B)
             (?! (?:from the \w+ end )?with freed_by_count|\. The caller indicates)
-            (?: \(rounded to {{rounded}}\))?(?: from the \w+ end)?(?: requested by op(?:\x20{{operation}})?)?
+            (?: \(rounded to {{rounded}}\))?(?: from the \w+ end)?(?: requested by op(?: (?![A-Z][a-z]+\s[a-z]){{operation}})?)?
         """,
         reach=_LONGEST_DUMP,
         refine=_request,

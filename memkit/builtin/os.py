@@ -18,7 +18,8 @@ def _unless_source_code(failure: Failure, excerpt: Excerpt) -> Failure | None:
 
 def _kernel(failure: Failure, excerpt: Excerpt) -> Failure:
     notes = [
-        f"The kernel killed {found.fields['who']}." for found in excerpt.find_all(r"process (?P<who>\d+ \(\S+?\))")
+        f"The kernel killed {found.fields['name']} (process {found.fields['pid']})."
+        for found in excerpt.find_all(r"process (?P<pid>\d+) \((?P<name>\S{1,40}?)\)")
     ]
     if "cgroup" in excerpt.text[:40] or "CONSTRAINT_MEMCG" in excerpt.text:
         notes.append("The limit was its cgroup's (a container or a scheduler), not the machine's.")

@@ -126,10 +126,12 @@ def _fragmentation(f: Figures) -> Verdict | None:
         sizeable = not spilled and unused >= SIZEABLE_SLACK * (f.cap or f.total or pool)
     else:
         return None
-    if unused < f.request or not sizeable or (largest or 0) >= f.request:
+    # Unused pieces that could be given back would add to what is free.
+    usable = unused if f.live is None or f.capacity is None else max(unused, f.capacity - f.live)
+    if usable < f.request or not sizeable or (largest or 0) >= f.request:
         return None
     hole = "" if largest is None else f" (the largest is {size(largest)})"
-    reason = f"{size(unused)} of its pool is unused, but in pieces too small for {size(f.request)}{hole}"
+    reason = f"{size(unused)} of its pool is unused, but in pieces that cannot serve {size(f.request)}{hole}"
     return Verdict("fragmentation", measured, reason)
 
 

@@ -6,7 +6,8 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-_ESCAPED = re.compile(r"""\\["']|\\+(?:u001[bB]|x1[bB])|\\n(?:[^a-z_]|$|[\w.]{1,80}Error)""")
+# A Windows path has \n and \r too, so a line is unescaped only if it shows other signs of being a quoted string.
+_ESCAPED = re.compile(r"""["']:\s?\[?["']|\\["']|\\(?:u001[bB]|x1[bB])|\\n(?:[^a-z_]|$|[\w.]{1,80}Error)""")
 _ESCAPE = re.compile(r"""\\(["'\\/nrt]|u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2})""")
 _ESCAPE_DEPTH = 3  # JSON inside JSON inside a repr
 _CONTROL_SEQUENCE = re.compile(
@@ -38,8 +39,8 @@ _PREFIX = re.compile(
 _LATE_RANK = re.compile(r"\[rank(\d{1,6})\]:")  # behind a progress bar
 _WORKER_RANK = re.compile(r"(?:rank=|_TP)(\d{1,6})")
 _NARROWEST_TERMINAL = 30
-_STARTS_A_LINE = re.compile(r"[A-Z][a-z]{2}")
-_ENDS_A_NUMBER = re.compile(r"[\d.]{1,22}\s?(?:$|[,\])/;]|by|[KMGTB])")
+_STARTS_A_LINE = re.compile(r"[A-Z][a-z]{2,}(?:\s|$|\.\s)|[A-Z][a-z]\w{0,60}(?:Error|Exception)")
+_ENDS_A_NUMBER = re.compile(r"[\d.]{1,22}\s?(?:$|[,\])/;>\"_(]|by|[KMGTB]|\w{1,30}_:|available)")
 
 
 class Line(NamedTuple):
@@ -48,6 +49,8 @@ class Line(NamedTuple):
     width: int
     """Its length on the screen, prefix included."""
     stamped: bool
+    indented: bool
+    ends_a_word: bool
     rank: int | None
     writer: str | None
     time: str | None
@@ -78,7 +81,9 @@ class Passage:
 def _continues(lines: Sequence[Line], index: int) -> bool:
     """Whether a line may carry on a word that was broken at the edge of the screen."""
     last, line = lines[index - 1], lines[index]
-    if line.stamped or last.width < max(line.width - 1, _NARROWEST_TERMINAL) or _STARTS_A_LINE.match(line.text):
+    if last.ends_a_word or last.width < max(line.width - 1, _NARROWEST_TERMINAL):
+        return False
+    if line.stamped or (line.indented and not last.indented) or _STARTS_A_LINE.match(line.text):
         return False
     if last.text[-1].isdigit() and line.text[0].isdigit():
         return _ENDS_A_NUMBER.match(line.text) is not None
@@ -129,8 +134,8 @@ def _unmarked(match: re.Match[str]) -> str:
 
 
 def _without_prefix(text: str, number: int, time: str | None, owned: bool) -> Line:
-    text = text.rstrip(" \t│┃║")
-    width = len(text)
+    width, text = len(text), text.rstrip(" \t│┃║")
+    indented, ends_a_word = text.startswith((" ", "\t")), len(text) < width
     rank = writer = None
     stamped = False
     if prefix := _PREFIX.match(text):
@@ -151,4 +156,15 @@ def _without_prefix(text: str, number: int, time: str | None, owned: bool) -> Li
         text = text.replace("**", "")
     if "\\" in text and ":\\" not in text:
         text = _MARKDOWN_ESCAPE.sub("", text)
-    return Line(" ".join(text.split()), number, width, stamped, int(rank) if rank else None, writer, time, owned)
+    return Line(
+        " ".join(text.split()),
+        number,
+        width,
+        stamped,
+        indented,
+        ends_a_word,
+        int(rank) if rank else None,
+        writer,
+        time,
+        owned,
+    )

@@ -40,7 +40,7 @@ def _members(error: BaseException) -> list[object]:
     try:
         members = getattr(error, "exceptions", ())  # also the backport's groups
         return [*(members if isinstance(members, tuple | list) else ()), *error.args[:10]]
-    except Exception:
+    except (Exception, SystemExit):
         return []
 
 
@@ -57,7 +57,7 @@ def frames(error: BaseException) -> list[tuple[FrameType, int]]:
 def _message(error: BaseException) -> str:
     try:
         return str(error)
-    except Exception:
+    except (Exception, SystemExit):
         arguments = _own(error, "args")
         return " ".join(item for item in arguments if type(item) is str) if isinstance(arguments, tuple) else ""
 

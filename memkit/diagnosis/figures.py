@@ -57,7 +57,8 @@ class Figures:
         """Whether the request would fit the device with this much more free. Without the figures, presume so."""
         if self.request is None or self.free is None:
             return True
-        return self.request <= self.free + (self.unused or 0) + regained
+        unused = self.held if self.live is None else self.unused
+        return self.request <= self.free + (unused or 0) + regained
 
     @property
     def own_bytes(self) -> int | None:

@@ -148,7 +148,11 @@ def _raise_limit(f: Figures) -> Remedy:
         return _reworded("raise_limit", f"Raise the cap to {min(needed / f.total, 1):.0%} of the device or more.")
     fraction = min(math.ceil(20 * needed * budget / f.cap / f.total) / 20, 1)
     split = ", or give this framework more of it with shares=" if budget > f.cap * 1.01 else ""
-    return Remedy("raise_limit", f"Raise the budget{split}.", f"memkit.limit(fraction={fraction:g})")
+    return Remedy(
+        "raise_limit",
+        f"Raise the budget{split}. Do so before the first use of the GPU.",
+        f"memkit.limit(fraction={fraction:g})",
+    )
 
 
 def _shrink_request(case: Case, f: Figures) -> Iterator[Remedy]:

@@ -77,7 +77,7 @@ class _Reader:
 
     def read(self, formats: list[tuple[str, Format]]) -> Iterator[Sighting]:
         covered = last_error = 0
-        for match in sorted(self._matches(formats), key=lambda match: (match.start, -match.end)):
+        for match in sorted(self._matches(formats), key=_precedence):
             if match.start < covered:
                 continue
             before = self._text[max(last_error, match.start - BEFORE) : match.start]
@@ -133,6 +133,11 @@ class _Reader:
             return match.format.role == "warning"
         progress = _PROGRESS.findall(self._text, match.end, match.limit)
         return len(progress) > _PROGRESS_LINES_THAT_SHOW_SURVIVAL
+
+
+def _precedence(match: _Match) -> tuple[int, int, bool]:
+    """Of overlapping matches the first wins, then the longest, then one framework's own over shared wording."""
+    return match.start, -match.end, match.format.facts.framework is None
 
 
 def _user_frame(before: str) -> str | None:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from memkit.model import LimitError
 from memkit.plugins import AppliesLimits, Backend, Share, imported
+from memkit.plugins._helpers import after_import
 from memkit.plugins._registry import describe, expect
 
 
@@ -60,11 +61,9 @@ class Claim:
             return expect(self._limits.has_started(), bool | None)
 
     def when_imported(self, callback: Callable[["Claim"], None]) -> None:
-        if not self.is_imported and not self._awaited:
-            import wrapt
-
+        if self.backend.module and not self.is_imported and not self._awaited:
             self._awaited = True
-            wrapt.register_post_import_hook(lambda module: callback(self), self.backend.module)
+            after_import(self.backend.module, lambda: callback(self))
 
     def when_starting(self, callback: Callable[["Claim"], None]) -> None:
         if self.is_imported and not self._hooked:

@@ -32,14 +32,14 @@ def share_of(me: Claimant, others: Sequence[Claimant], budget: int | None) -> tu
     if budget is None:
         return None, None
     left = budget - sum(other.fixed or 0 for other in others)
+    unfixed = sum(other.held for other in others if other.fixed is None)
     remark: Remark | None = None
     if left < SMALLEST_USABLE <= budget:
         cap, remark = budget - sum(other.held for other in others), "late"
     elif me.adjustable:
-        cap = _remainder(me, others, budget, left)
+        cap = min(_remainder(me, others, budget, left), left - unfixed)
     else:
         rivals = [other for other in others if other.imported or other.weight]
-        unfixed = sum(other.held for other in others if other.fixed is None)
         cap = min(due(me, rivals, budget), left - unfixed)
         remark = "split" if me.weight is None and any(o.weight is None for o in rivals) else None
     return (0, "too_small") if cap < SMALLEST_USABLE else (cap, remark)

@@ -6,7 +6,7 @@ from types import FrameType
 from typing import NamedTuple
 
 from memkit.live.variables import Variable, roots, running_frames, walk
-from memkit.model import Category, Device, Holder
+from memkit.model import Category, Device, Failure, Holder
 from memkit.plugins import Holding, ListsHolders
 from memkit.plugins._registry import active, expect, guarded
 
@@ -105,7 +105,7 @@ def holder_of(key: tuple[Category, str], group: Group) -> Holder:
     )
 
 
-def holders(groups: Census, live: int | None = None, at_failure: int | None = None) -> tuple[Holder, ...]:
+def holders(groups: Census, live: int | None = None, failure: Failure | None = None) -> tuple[Holder, ...]:
     """The largest by name and the rest of each category as one, reconciled with the allocator's count."""
     found = list(_largest(groups))
     seen = sum(group.bytes for group in groups.values())
@@ -113,8 +113,10 @@ def holders(groups: Census, live: int | None = None, at_failure: int | None = No
         found.append(
             Holder(category="unattributed", name="counted by the allocator, seen by no scan", bytes=live - seen)
         )
-    if live is not None and at_failure is not None and at_failure - live > at_failure // 100:
-        found.append(Holder(category="activations", name="freed before inspection", bytes=at_failure - live))
+    at_failure = failure.allocator.allocated_bytes if failure and failure.allocator else None
+    if failure and live is not None and at_failure is not None and at_failure - live > at_failure // 100:
+        category: Category = "other" if failure.stage else "activations"
+        found.append(Holder(category=category, name="freed before inspection", bytes=at_failure - live))
     return tuple(sorted(found, key=lambda holder: -holder.bytes))
 
 

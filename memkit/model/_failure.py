@@ -114,6 +114,8 @@ class Failure(Value):
     """The user's ``file:line``."""
     stage: Literal["weights", "optimizer", "data"] | None = None
     """What was being allocated, where the operation or the frames show that it was not an activation."""
+    eager: bool = False
+    """A single operation is known to have failed, so nothing was freed between the failure and the exception."""
     ranks: tuple[int, ...] = ()
     outside_allocator: bool = False
     """The driver or a library failed, not a pool."""

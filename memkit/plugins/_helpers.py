@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from attrs import evolve
@@ -13,11 +14,25 @@ _LIBRARY = re.compile(r"(?:site|dist)-packages|[/\\]lib(?:64)?[/\\]python\d|\\[L
 _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__))
 _OWN_PREFIXES = (_OWN_FOLDER + os.sep, _OWN_FOLDER + "_")
 
+_finished: set[str] = set()
+
 
 def imported(module: str | None) -> Any:
     """The module if its import has finished, otherwise ``None``. It never imports."""
     found = sys.modules.get(module or "")
-    return None if getattr(getattr(found, "__spec__", None), "_initializing", False) else found
+    is_running = getattr(getattr(found, "__spec__", None), "_initializing", False) and module not in _finished
+    return None if is_running else found
+
+
+def after_import(module: str, callback: Callable[[], None]) -> None:
+    """Call back once the module's code has run, which is just before Python marks its import as finished."""
+    import wrapt
+
+    def finished(_: object) -> None:
+        _finished.add(module)
+        callback()
+
+    wrapt.register_post_import_hook(finished, module)
 
 
 def is_library_file(path: str) -> bool:

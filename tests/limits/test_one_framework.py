@@ -189,3 +189,18 @@ def test_keras_is_capped_on_either_backend(gpu, framework):
         KERAS_BACKEND=framework,
     )
     assert result["cause"] == "limit"
+
+
+@pytest.mark.torch
+def test_torchs_own_fraction_may_lower_the_cap_but_not_raise_it(gpu):
+    result = gpu.run("""
+        memkit.limit(0.5)
+        cuda = load("torch").cuda
+        for fraction in (0.9, 0.25):
+            cuda.set_per_process_memory_fraction(fraction)
+            tell(fits=[failure_of(allocate, "torch", size) is None for size in (5, 3, 1)])
+            cuda.empty_cache()
+        memkit.limit()
+        tell(fits=[failure_of(allocate, "torch", size) is None for size in (5, 3, 1)])
+    """)
+    assert [one["fits"] for one in result.told] == [[False, True, True], [False, False, True], [False, False, True]]

@@ -115,7 +115,8 @@ def test_mirrored_strategy_is_capped_on_every_card(simulated):
         with tf.distribute.MirroredStrategy(cross_device_ops=tf.distribute.ReductionToOneDevice()).scope():
             model = keras.Sequential([keras.Input([8]), keras.layers.Dense(1)])
             model.compile("sgd", "mse", jit_compile=False)
-        model.fit(numpy.ones([16, 8]), numpy.ones([16, 1]), verbose=0)
+        data = tf.data.Dataset.from_tensors((numpy.ones([16, 8], "f"), numpy.ones([16, 1], "f")))
+        model.fit(data.repeat(), steps_per_epoch=2, verbose=0)
         tell(filled=[fill("tensorflow", card) for card in (0, 1)], held=[held(0), held(1)])
     """)
     assert result["filled"] == pytest.approx([1.875, 1.875], abs=0.13)

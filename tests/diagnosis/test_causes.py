@@ -1,0 +1,166 @@
+"""Each rule, on figures that single it out."""
+
+import pytest
+from messages import BFC, prefixed, tensorflow_oom, torch_oom, traceback
+from rig import GIB
+
+import memkit
+
+OWN = "Including non-PyTorch memory, this process has {} memory in use. "
+OTHER = "Process 77 has {} memory in use. "
+FRAGMENTED = torch_oom(live="4.00 GiB", cached="3.00 GiB")
+OLD = "RuntimeError: CUDA out of memory. Tried to allocate 1.00 GiB (GPU 0; 8.00 GiB total capacity; {})"
+
+
+def ids(text):
+    return [remedy.id for remedy in memkit.diagnose(text).remedies]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause", "confidence"),
+    [
+        (torch_oom(), "working_set", "measured"),
+        (torch_oom(request="2.00 MiB", free="1.00 MiB", live="7.50 GiB"), "working_set", "measured"),
+        (torch_oom(live="12.00 GiB", cached="3.00 GiB", free="0 bytes"), "working_set", "measured"),
+        (torch_oom(middle=OTHER.format("7.30 GiB")), "working_set", "measured"),
+        (torch_oom(middle=OWN.format("17179869184.00 GiB") + "8.00 GiB allowed; "), "working_set", "measured"),
+        (torch_oom(request="9.00 GiB"), "oversized_request", "measured"),
+        (tensorflow_oom("500000,500000"), "oversized_request", "presumed"),
+        (torch_oom(live="3.00 GiB", free="4.60 GiB", middle="4.00 GiB allowed; "), "limit", "measured"),
+        (
+            torch_oom(live="1.00 GiB", middle=OTHER.format("6.00 GiB") + OWN.format("1.30 GiB")),
+            "other_process",
+            "measured",
+        ),
+        (torch_oom(live="1.00 GiB"), "other_process", "presumed"),
+        (torch_oom(live="1.00 GiB", middle=OWN.format("7.30 GiB")), "other_framework", "presumed"),
+        (FRAGMENTED, "fragmentation", "measured"),
+        (torch_oom(live="1.00 GiB", free="6.00 GiB"), "unknown", "presumed"),
+        (tensorflow_oom(), "working_set", "presumed"),
+        ("RuntimeError: CUDA error: out of memory", "outside_allocator", "measured"),
+        ("RuntimeError: cuDNN error: CUDNN_STATUS_NOT_INITIALIZED", "outside_allocator", "presumed"),
+        ("in pin_memory\nRuntimeError: CUDA error: out of memory", "host_memory", "measured"),
+        ("step 9\nKilled\n", "host_memory", "presumed"),
+        ("unable to write to file </torch_1_2>: No space left on device (28)", "shared_memory", "measured"),
+    ],
+)
+def test_the_figures_decide(text, cause, confidence):
+    diagnosis = memkit.diagnose(text)
+    assert (diagnosis.cause, diagnosis.confidence) == (cause, confidence)
+    assert diagnosis.remedies
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "ResourceExhaustedError: /tmp/ckpt; No space left on device\nHint: list of allocated tensors when OOM happens",
+        "StatusCode.RESOURCE_EXHAUSTED: Received message larger than max",
+        "CUDA error: device-side assert triggered\nCUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate",
+        "Loaded runtime CuDNN library: 7.1 but source was compiled with: 7.6\nFailed to get convolution algorithm.",
+        "If you run into CUDA out of memory, lower --tile.",
+        "Tip: set --tile to avoid CUDA out of memory.",
+        "    except MemoryError:\n        pass\n    except torch.cuda.OutOfMemoryError:\n        raise MemoryError()",
+        "ImportError: libgomp.so.1: cannot allocate memory in static TLS block",
+        '"OOMKilled": false',
+        "DataLoader worker (pid 3) is killed by signal: Segmentation fault.",
+        "EigenAllocator for GPU ran out of memory when allocating 0.",
+        "",
+    ],
+)
+def test_lookalikes_are_refused(text):
+    assert memkit.diagnose(text) is None
+
+
+def test_each_era_counts_its_pool_in_its_own_way():
+    texts = [
+        OLD.format("5.00 GiB already allocated; 0 bytes free; 2.00 GiB cached"),
+        OLD.format("5.00 GiB already allocated; 0 bytes free; 7.00 GiB reserved in total by PyTorch"),
+        torch_oom(live="5.00 GiB", cached="2.00 GiB"),
+    ]
+    assert [memkit.diagnose(text).failure.allocator.reserved_bytes for text in texts] == [7 * GIB] * 3
+
+
+def test_the_missing_bytes_are_given_and_the_hint_is_dismissed():
+    text = str(memkit.diagnose(torch_oom(free="512.00 MiB", cached="0 bytes")))
+    assert "At least 1.00 GiB is missing" in text
+    assert "hint will not cure it" in text
+    assert "expandable_segments" not in text
+
+
+def test_only_a_knob_that_the_version_has_and_that_is_off_is_recommended():
+    fragmented = "4.00 GiB already allocated; 0 bytes free; 7.50 GiB reserved in total by PyTorch"
+    hint = " If reserved memory is >> allocated memory try setting max_split_size_mb to avoid fragmentation."
+    texts = {
+        FRAGMENTED: "export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True",
+        FRAGMENTED.replace("_CUDA_", "_"): "export PYTORCH_ALLOC_CONF=expandable_segments:True",
+        OLD.format(fragmented) + hint: "export PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:128",
+        OLD.format(fragmented): None,
+        "+ export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True\n" + FRAGMENTED: None,
+        FRAGMENTED.partition(" If reserved")[0]: None,  # PyTorch leaves its hint out when the setting is on
+    }
+    assert {text: memkit.diagnose(text).remedies[0].code for text in texts} == texts
+    assert "mixed_precision" in ids(tensorflow_oom())
+    assert "mixed_precision" not in ids(tensorflow_oom(dtype="half"))
+
+
+@pytest.mark.parametrize(
+    ("text", "first"),
+    [
+        (tensorflow_oom("32,64,512,512"), "smaller_batch"),
+        (tensorflow_oom("1,64,4096,4096"), "smaller_input"),
+        (tensorflow_oom("90000,4096", "dense/kernel/Initializer/random_uniform"), "smaller_model"),
+        (tensorflow_oom("90000,4096", "dense/kernel/Adam_1/Assign"), "lighter_optimizer"),
+        (tensorflow_oom("3,3,512,1024"), "check_device"),
+        (tensorflow_oom("60000,28,28,32"), "stream_data"),
+        (tensorflow_oom("70001,70001", "sub"), "check_shapes"),
+        (traceback(torch_oom()).replace("in forward", "in _apply"), "smaller_model"),
+    ],
+)
+def test_the_first_remedy_suits_the_tensor(text, first):
+    assert ids(text)[0] == first
+
+
+def in_a_web_page(text):
+    return f"深度学习显存不足怎么办？\n今天训练模型时报错如下：{text}\n解决办法：减小批量。版权声明，转载请注明出处。"
+
+
+def test_a_shape_without_a_type_gets_a_size_only_as_an_assumption():
+    diagnosis = memkit.diagnose(in_a_web_page("OOM when allocating tensor with shape[10,256,400,528]"))
+    assert diagnosis.failure.requested_bytes is None
+    assert "2.01 GiB if it is float32" in str(diagnosis)
+    assert "below 10" in diagnosis.remedies[0].text
+
+
+def test_a_failed_copy_to_the_cpu_is_about_pinned_memory():
+    node = '[[Node: w/_1 = _Recv[recv_device="/job:localhost/device:CPU:0", send_device="/job:localhost/device:GPU:0"]]'
+    diagnosis = memkit.diagnose(in_a_web_page(f"InternalError: Dst tensor is not initialized.\n{node}"))
+    assert (diagnosis.cause, diagnosis.failure.memory, diagnosis.failure.certain) == ("host_memory", "pinned", False)
+    assert "a larger card does not help" in str(diagnosis)
+    assert "TF_GPU_HOST_MEM_LIMIT_IN_MB" in diagnosis.remedies[0].code
+
+
+def test_a_failure_printed_many_times_is_one_with_all_its_facts():
+    error = tensorflow_oom("4,128,256,256", "net/conv")
+    defined = tensorflow_oom("4,128,256,256") + r"\n [[node net/conv (defined at \research\nets\model.py:175) ]]"[2:]
+    log = f"{BFC}{'*' * 60}____{'*' * 30}__xxxx\n{error}\n{traceback(error)}\n{defined}\n{defined}"
+    (diagnosis,) = memkit.scan(in_a_web_page(log))
+    failure = diagnosis.failure
+    assert (failure.requested_bytes, failure.allocator.name, failure.operation) == (128 << 20, "GPU_0_bfc", "net/conv")
+    assert failure.location == r"\research\nets\model.py:175"
+    assert "90% of the pool in use, 4% padding and 6% free, in 2 runs" in " ".join(diagnosis.evidence)
+
+
+def test_a_long_dump_joins_its_first_line_to_its_last():
+    dump = [
+        "Allocator (GPU_1_bfc) ran out of memory trying to allocate 1.00GiB (rounded to 1073741824)requested by op Mul",
+        *["InUse at 7f00 of size 256 next 1"] * 30_000,
+        "Sum Total of in-use chunks: 5.00GiB",
+        f"Total bytes in pool: {7 * GIB} memory_limit_: {7 * GIB} available bytes: 0",
+    ]
+    log = prefixed(BFC, "\n".join(dump)) + "ResourceExhaustedError: failed to allocate memory [Op:Mul]"
+    (diagnosis,) = memkit.scan(log)
+    assert (diagnosis.cause, diagnosis.failure.requested_bytes, diagnosis.failure.device.index) == (
+        "fragmentation",
+        GIB,
+        1,
+    )

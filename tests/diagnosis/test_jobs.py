@@ -1,0 +1,96 @@
+"""The many logs of one job."""
+
+import sys
+
+import pytest
+from messages import RETRIED, STEPS, SURVIVED, prefixed, tensorflow_oom, torch_oom, traceback
+from rig import TORCHRUN
+
+import memkit
+from memkit.diagnosis.job import MOST_FINDINGS
+
+TIME_OUT = "[rank0]:[E501 10:10:00.1 ProcessGroupNCCL.cpp:616] Watchdog caught collective operation timeout\n"
+
+
+def test_interleaved_ranks_fold_into_one_finding():
+    logs = [prefixed(f"[rank{rank}]: ", traceback(torch_oom(gpu=rank, request=f"1.5{rank} GiB"))) for rank in range(3)]
+    interleaved = "".join(line for lines in zip(*(log.splitlines(True) for log in logs), strict=True) for line in lines)
+    (diagnosis,) = memkit.scan(interleaved)
+    assert (diagnosis.failure.ranks, diagnosis.failure.location) == ((0, 1, 2), "train.py:41")
+
+
+def test_repeats_fold_and_distinct_failures_do_not():
+    found = list(memkit.scan(f"{torch_oom()}\n" * 500 + f"{tensorflow_oom()}\n{torch_oom(request='3.00 GiB')}"))
+    assert [(one.origin.line, one.origin.mentions) for one in found] == [(1, 500), (501, 1), (502, 1)]
+
+
+def test_the_first_real_failure_is_told_from_warnings_and_aftermath():
+    log = SURVIVED + RETRIED + STEPS + prefixed("[rank1]: ", traceback(torch_oom())) + TIME_OUT * 2
+    (diagnosis,) = memkit.scan(log + "Sending process 7 closing signal SIGTERM\n")
+    assert (diagnosis.origin.line, diagnosis.failure.ranks) == (13, (1,))
+    evidence = " ".join(diagnosis.evidence)
+    assert "survived 2 memory warnings (first at line 1)" in evidence
+    assert "NCCL time-outs or lost peers (2×)" in evidence
+
+
+def test_warnings_alone_are_said_to_be_no_failure():
+    assert memkit.diagnose(SURVIVED + RETRIED + STEPS) is None
+    with pytest.warns(memkit.MemkitWarning, match="survived 2 memory warnings"):
+        assert list(memkit.scan(SURVIVED + RETRIED + STEPS)) == []
+    assert memkit.diagnose(STEPS + RETRIED).failure.certain is False
+
+
+def test_the_clock_orders_the_files(tmp_path):
+    (tmp_path / "a.log").write_text(prefixed("2026-03-01 12:05:00 ", tensorflow_oom()))
+    (tmp_path / "b.log").write_text(STEPS + prefixed("2026-03-01 12:00:00 ", torch_oom()))
+    origins = [str(one.origin) for one in memkit.scan(tmp_path / "a.log", tmp_path / "b.log")]
+    assert origins == [f"{tmp_path / 'b.log'}:6", f"{tmp_path / 'a.log'}:1"]
+
+
+def test_passing_the_limit_on_findings_is_reported():
+    log = "\n".join(tensorflow_oom(f"{rows},64") for rows in range(1, MOST_FINDINGS + 50))
+    with pytest.warns(memkit.MemkitWarning, match=f"More than {MOST_FINDINGS}"):
+        assert len(list(memkit.scan(log))) == MOST_FINDINGS
+
+
+def test_a_path_given_as_text_gets_a_pointer_to_path(tmp_path):
+    (tmp_path / "job.log").write_text(torch_oom())
+    with pytest.warns(memkit.MemkitWarning, match="pathlib.Path"):
+        assert memkit.diagnose(str(tmp_path / "job.log")) is None
+    with pytest.raises(FileNotFoundError):
+        memkit.diagnose(tmp_path / "missing.log")
+    with pytest.raises(TypeError, match="not NoneType"):
+        memkit.diagnose(None)
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("failing", [[1], [0, 1]])
+def test_the_log_of_a_real_torchrun(simulated, failing):
+    machine = simulated(8192, 8192)
+    script = machine.write(f"""
+        import torch.distributed as dist
+        dist.init_process_group("gloo")
+        rank = dist.get_rank()
+        dist.barrier()
+        kept = [load("torch").empty(5 << 30, dtype=load("torch").uint8, device=rank) for _ in range(1 + (rank in {failing}))]
+        dist.barrier()
+    """)
+    log = machine.command(*TORCHRUN, "--monitor-interval=3", script, status=1).stderr
+    (diagnosis,) = memkit.scan(log)
+    assert (diagnosis.cause, list(diagnosis.failure.ranks)) == ("working_set", failing)
+    assert diagnosis.failure.location.endswith("train.py:6")
+
+
+@pytest.mark.tensorflow
+def test_the_dump_of_todays_tensorflow_gives_the_figures_that_its_exception_lacks(gpu):
+    script = gpu.write("""
+        kept = allocate("tensorflow", 4)
+        tell(size=kept.shape.num_elements() * 4)
+        kept * 2
+    """)
+    result = gpu.command(sys.executable, script, status=1, TF_CPP_MIN_LOG_LEVEL="0")
+    (diagnosis,) = memkit.scan(result.stderr)
+    failure = diagnosis.failure
+    assert (diagnosis.cause, diagnosis.confidence, failure.framework) == ("working_set", "measured", "tensorflow")
+    assert (failure.requested_bytes, failure.allocator.allocated_bytes) == pytest.approx([result["size"]] * 2, rel=0.01)
+    assert (failure.operation, failure.device.index) == ("Mul", 0)

@@ -1,0 +1,123 @@
+"""What holds the memory, with nothing armed in advance."""
+
+import pytest
+from rig import MIB
+
+
+def totals(holders):
+    sizes = {}
+    for holder in holders:
+        sizes[holder["category"]] = sizes.get(holder["category"], 0) + holder["bytes"]
+    return sizes
+
+
+def by_name(holders):
+    return {holder["name"]: holder for holder in holders}
+
+
+@pytest.mark.torch
+def test_a_transformer_with_adamw_that_fails_in_its_forward_pass(simulated):
+    result = simulated(4096).run("""
+        import torch
+        layer = torch.nn.TransformerEncoderLayer(512, 8, 2048, batch_first=True)
+        model = torch.nn.ModuleDict({"embed": torch.nn.Embedding(30000, 512), "encoder": torch.nn.TransformerEncoder(layer, 6)}).cuda()
+        optimizer = torch.optim.AdamW(model.parameters())
+        def step(rows):
+            model.encoder(model.embed(torch.zeros(rows, 128, dtype=torch.long, device="cuda"))).sum().backward()
+            optimizer.step()
+        step(2)
+        try:
+            step(256)
+        except RuntimeError as error:
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_stats()["allocation.all.allocated"]
+            diagnosis = memkit.diagnose(error)
+            tell(allocations=torch.cuda.memory_stats()["allocation.all.allocated"] - before)
+        tell(diagnosis=diagnosis, weights=sum(p.nbytes for p in model.parameters()), after=torch.cuda.memory_allocated())
+    """)
+    holders, weights = result["diagnosis"]["holders"], result["weights"]
+    sizes = totals(holders)
+    assert [sizes[name] for name in ("parameters", "gradients", "optimizer")] == pytest.approx(
+        [weights, weights, 2 * weights], rel=0.02
+    )
+    assert sizes.get("unattributed", 0) < 0.1 * sum(sizes.values())
+    assert by_name(holders).get("freed before inspection", {"bytes": 0})["bytes"] < 0.1 * sum(sizes.values())
+    assert {"model.embed.weight", "model.embed.weight.grad", "optimizer.state"} <= by_name(holders).keys()
+    assert result["allocations"] == 0
+    assert result["after"] < 4 * weights + 100 * MIB
+    assert "would fit" in result["diagnosis"]["remedies"][0]["text"]
+
+
+@pytest.mark.tensorflow
+def test_a_keras_model_with_adam(simulated):
+    result = simulated(4096).run("""
+        tf = load("tensorflow")
+        import keras, numpy
+        model = keras.Sequential([keras.Input([1024]), *(keras.layers.Dense(2048, "relu", name=f"layer{i}") for i in range(6)), keras.layers.Dense(1)])
+        model.compile("adam", "mse", jit_compile=False)
+        def fit(rows):
+            model.fit(tf.data.Dataset.from_tensors((numpy.ones([rows, 1024], "f"), numpy.ones([rows, 1], "f"))), verbose=0)
+        fit(8)
+        tell(diagnosis=failure_of(fit, 50_000), weights=4 * model.count_params())
+    """)
+    holders, weights = result["diagnosis"]["holders"], result["weights"]
+    assert [totals(holders)[name] for name in ("parameters", "optimizer")] == pytest.approx(
+        [weights, 2 * weights], rel=0.02
+    )
+    assert {"model.layer1.kernel", "freed before inspection"} <= by_name(holders).keys()
+
+
+def test_a_storage_counts_once_and_has_the_users_name(gpu, framework):
+    result = gpu.run(f"""
+        import weakref
+        module = load({framework!r})
+        class Store:
+            __slots__ = ("items",)
+            def __getattr__(self, name): raise SystemExit
+        dead, store = weakref.proxy(set()), Store()
+        store.items = {{"big": allocate({framework!r}, 1)}}
+        def train():
+            losses = [allocate({framework!r}, 0.25) for _ in range(8)]
+            losses += [module.reshape(loss, [-1, 2]) for loss in losses]
+            allocate({framework!r}, 6)
+        tell(diagnosis=failure_of(train), eighth=eighth())
+    """)
+    holders = by_name(result["diagnosis"]["holders"])
+    assert (holders["losses"]["count"], holders["losses"]["location"]) == (8, "train.py:10")
+    assert holders["losses"]["bytes"] == pytest.approx(2 * result["eighth"], rel=0.01)
+    assert holders["store.items['big']"]["bytes"] == pytest.approx(result["eighth"], rel=0.01)
+    assert result["diagnosis"]["remedies"][0]["id"] == "drop_holder"
+
+
+@pytest.mark.torch
+def test_what_autograd_saved_is_found_without_unpacking_it(gpu):
+    result = gpu.run("""
+        import torch, torch.utils.checkpoint
+        weight, calls = torch.ones(1, device="cuda", requires_grad=True), []
+        losses = [(torch.empty(1 << 18, device="cuda") * weight).sum() for _ in range(20)]
+        def block(x):
+            calls.append(1)
+            return x.exp().exp()
+        checkpointed = torch.utils.checkpoint.checkpoint(block, weight, use_reentrant=False)
+        odd = [torch.eye(2).to_sparse(), torch.ones(2, device="meta"), torch.nn.LazyLinear(2)]
+        tell(holders=failure_of(allocate, "torch", 9).holders, calls=len(calls), sees=hasattr(torch._C._autograd.SavedTensor, "data"))
+    """)
+    assert result["calls"] == 1
+    largest = result["holders"][0]
+    assert largest["category"] == ("activations" if result["sees"] else "unattributed")
+    assert largest["bytes"] == pytest.approx(20 * MIB, rel=0.01)
+
+
+@pytest.mark.tensorflow
+def test_a_variable_and_its_aliases_count_once_and_are_not_copied(gpu):
+    result = gpu.run("""
+        tf = load("tensorflow")
+        table, sparse = (tf.Variable(tf.ones([10 << 10, 1024])) for _ in range(2))
+        aliases = [table.read_value(), tf.identity(table), tf.convert_to_tensor(table)]
+        sparse.sparse_read([0])
+        tf.config.experimental.reset_memory_stats("GPU:0")
+        tell(holders=memkit.release().holders, figures=tf.config.experimental.get_memory_info("GPU:0"))
+    """)
+    assert totals(result["holders"])["parameters"] == 80 * MIB
+    assert "other" not in totals(result["holders"])
+    assert result["figures"]["peak"] - result["figures"]["current"] < MIB

@@ -1,0 +1,43 @@
+"""Messages composed for the tests, in the frameworks' words and with figures that add up."""
+
+
+def torch_oom(
+    request="1.50 GiB", free="700.00 MiB", live="6.80 GiB", cached="100.00 MiB", middle="", gpu=0, total="8.00 GiB"
+):
+    return (
+        f"torch.OutOfMemoryError: CUDA out of memory. Tried to allocate {request}. GPU {gpu} has a total capacity of "
+        f"{total} of which {free} is free. {middle}Of the allocated memory {live} is allocated by PyTorch, and "
+        f"{cached} is reserved by PyTorch but unallocated. If reserved but unallocated memory is large try setting "
+        "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True to avoid fragmentation."
+    )
+
+
+def tensorflow_oom(shape="32,64,512,512", node=None, dtype="float"):
+    text = (
+        f"ResourceExhaustedError: OOM when allocating tensor with shape[{shape}] and type {dtype} on "
+        "/job:localhost/replica:0/task:0/device:GPU:0 by allocator GPU_0_bfc"
+    )
+    return f"{text}\n\t [[{{{{node {node}}}}}]]" if node else text
+
+
+def traceback(error, file="train.py", line=41, library="/opt/lib/python3.11/site-packages/torch/nn/linear.py"):
+    return (
+        f'Traceback (most recent call last):\n  File "{file}", line {line}, in <module>\n    loss = model(batch)\n'
+        f'  File "{library}", line 125, in forward\n    return linear(input)\n{error}\n'
+    )
+
+
+def prefixed(prefix, text):
+    return "".join(f"{prefix}{line}\n" for line in text.splitlines())
+
+
+BFC = "2024-05-01 10:00:00.000000: I tensorflow/core/common_runtime/bfc_allocator.cc:1100] "
+SURVIVED = (
+    f"{BFC}Allocator (GPU_0_bfc) ran out of memory trying to allocate 2.00GiB with freed_by_count=0. "
+    "The caller indicates that this is not a failure, but may mean that there could be performance gains.\n"
+)
+RETRIED = (
+    "[W501 10:00:00.1 CUDACachingAllocator.cpp:3933] memory allocation failed with OOM on device 0 while trying to "
+    "allocate 20971520 bytes (free: 1048576, total: 8589934592).\n"
+)
+STEPS = "".join(f"epoch 1 step {step} loss=0.{step}\n" for step in range(5))

@@ -1,0 +1,113 @@
+import collections
+import dataclasses
+import logging
+
+import pytest
+
+import memkit
+
+numpy = pytest.importorskip("numpy")
+
+Pair = collections.namedtuple("Pair", "left right")
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    values: object
+    label: str
+
+
+def fitting(rows, function, calls=None):
+    """Really runs out of memory above this many rows."""
+
+    def run(batch, **options):
+        count = len(batch["x"] if isinstance(batch, dict) else batch)
+        if calls is not None:
+            calls.append(count)
+        bytearray(1 << 60 if count > rows else 0)
+        return function(batch, **options)
+
+    return run
+
+
+def test_nested_batches_come_back_whole_and_in_order():
+    x = numpy.arange(10)
+    batch = {"x": x, "pair": Pair([x * 2, x * 3], None), "text": list("abcdefghij"), "extra": Batch(x, "same")}
+    output = memkit.chunked(fitting(2, lambda piece, shift: piece | {"x": piece["x"] + shift}))(batch, shift=1)
+    numpy.testing.assert_equal([output["x"], output["pair"].left, output["extra"].values], [x + 1, [x * 2, x * 3], x])
+    assert (output["text"], output["extra"].label, output["pair"].right) == (batch["text"], "same", None)
+
+
+def test_the_size_is_remembered_and_each_retry_is_logged(caplog):
+    calls = []
+    run = memkit.chunked(fitting(40, lambda piece: piece, calls))
+    with caplog.at_level(logging.WARNING, "memkit"):
+        run(numpy.arange(100)), run(numpy.arange(60)), run(numpy.arange(0))
+    assert calls == [100, 50, 34, 33, 33, 30, 30, 0]
+    assert len(caplog.records) == 2
+
+
+def test_finished_pieces_are_not_redone():
+    done = []
+
+    def function(piece):
+        bytearray(1 << 60 if sum(piece) > 60 else 0)
+        done.extend(piece)
+        return [{"value": numpy.array(value)} for value in piece]
+
+    assert [int(row["value"]) for row in memkit.chunked(function)(list(range(20)))] == done == list(range(20))
+
+
+def test_other_errors_pass_through_even_while_an_oom_is_handled():
+    calls, error = [], KeyError("x")
+
+    def function(piece):
+        raise error
+
+    try:
+        bytearray(1 << 60)
+    except MemoryError:
+        with pytest.raises(KeyError) as caught:
+            memkit.chunked(fitting(99, function, calls))(numpy.arange(8))
+    assert (caught.value is error, calls, hasattr(error, "__notes__")) == (True, [8], False)
+
+
+def test_one_row_that_does_not_fit_raises_the_error_with_its_diagnosis():
+    with pytest.raises(MemoryError) as caught:
+        memkit.chunked(fitting(0, len))(numpy.arange(8))
+    assert "The host is out of memory" in caught.value.__notes__[0]
+
+
+@pytest.mark.parametrize(
+    ("function", "batch", "message"),
+    [
+        (len, {"x": numpy.ones(4), "y": numpy.ones(3)}, "first axes of"),
+        (len, 5, "no array"),
+        (numpy.sum, numpy.ones(4), "one row for each"),
+        (numpy.transpose, numpy.ones([4, 3]), "one row for each"),
+    ],
+)
+def test_what_cannot_be_cut_or_joined_is_refused(function, batch, message):
+    with pytest.raises(memkit.MemkitError, match=message):
+        memkit.chunked(fitting(2, function))(batch)
+
+
+def test_inference_under_a_real_cap_gives_the_same_numbers(cpu, framework):
+    result = cpu.run(f"""
+        import numpy
+        module = load({framework!r})
+        tensor = module.tensor if {framework!r} == "torch" else module.constant
+        random = numpy.random.default_rng(0)
+        x, up, down = (tensor(random.normal(size=shape).astype("f")) for shape in ([3001, 4], [4, 16384], [16384, 2]))
+        sizes = []
+        def predict(piece):
+            sizes.append(len(piece))
+            return {{"y": module.tanh(piece @ up) @ down}}
+        expected = predict(x)["y"]
+        cap_host(150)
+        found = memkit.chunked(predict)(x)["y"]
+        cap_host(None)
+        tell(error=float(abs(numpy.array(found) - numpy.array(expected)).max()), sizes=sizes, kind=type(found) is type(expected))
+    """)
+    assert result["error"] < 1e-3
+    assert (result["sizes"][-1] < 1500, result["kind"]) == (True, True)

@@ -1,0 +1,76 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import memkit
+from memkit.recovery.estimate import Estimator, Peak
+
+
+def fitting(most, tried):
+    def trial(size):
+        tried.append(size)
+        bytearray(1 << 60 if size > most else 0)
+
+    return trial
+
+
+@pytest.mark.parametrize("most", [1, 5, 37, 3000])
+@pytest.mark.parametrize("margin", [0, 0.2])
+def test_without_figures_it_bisects_and_returns_a_size_that_ran(most, margin):
+    tried = []
+    size = memkit.find_batch_size(fitting(most, tried), margin=margin)
+    assert size in tried
+    assert int(most * (1 - margin) * 0.97) <= size <= max(most * (1 - margin), 1)
+
+
+def test_a_maximum_that_fits_is_returned(capsys):
+    tried = []
+    assert memkit.find_batch_size(fitting(500, tried), start=16, maximum=100) == 100 == max(tried)
+    assert "a batch of 100 fits" in capsys.readouterr().err
+
+
+def test_errors_that_no_size_cures_are_raised():
+    with pytest.raises(MemoryError) as caught:
+        memkit.find_batch_size(fitting(0, []))
+    assert "Even a batch of 1" in caught.value.__notes__[0]
+    with pytest.raises(ZeroDivisionError):
+        memkit.find_batch_size(lambda size: size / 0)
+
+
+@pytest.mark.parametrize(
+    "arguments", [{"start": 0}, {"maximum": 1.5}, {"margin": 1}, {"margin": float("nan")}, {"start": True}]
+)
+def test_bad_arguments_run_nothing(arguments):
+    tried = []
+    with pytest.raises(ValueError, match="must be"):
+        memkit.find_batch_size(fitting(9, tried), **arguments)
+    assert tried == []
+
+
+@given(st.integers(1, 10**5), st.floats(0, 0.7), st.floats(0.3, 1), st.sampled_from([1, 2]))
+def test_the_estimate_converges_however_the_peaks_mislead(most, resting, usable, power):
+    capacity, estimator, size, trials = 10**12, Estimator(1 << 31), 8, 0
+    base = int(capacity * usable * resting)
+    while size is not None:
+        trials += 1
+        if size > most:
+            estimator.failed(size, 1.0)
+        else:
+            peak = max(base * 1.25, base + (capacity * usable - base) * (size / most) ** power)
+            estimator.ran[size] = Peak(int(peak), capacity, base)
+        size = estimator.next_size()
+    assert 0.95 * most - 1 <= estimator.best <= most
+    assert trials <= 20
+
+
+def test_the_search_comes_near_the_true_maximum_in_few_trials(simulated, framework):
+    result = simulated(4096).run(f"""
+        from benchmarks import models
+        trial, outcomes = models.TRIALS[{framework!r}]["mlp"](), []
+        size = memkit.find_batch_size(models.counted(trial, outcomes), margin=0)
+        tell(outcomes=outcomes, too_large=failure_of(trial, int(size / 0.95) + 1) is not None)
+        os._exit(0)
+    """)
+    assert len(result["outcomes"]) <= 9
+    assert result["outcomes"].count(False) <= 3
+    assert result["too_large"]
