@@ -289,8 +289,8 @@ FORMATS = (
         name="torch-windows-mapping",
         versions="PyTorch on Windows",
         sample="Couldn't open shared file mapping: <torch_1_2_0>, error code: <1455>",
-        keywords="<1455>",
-        pattern=r"shared (?:file mapping|event): <[^>]{0,100}>, error code: <1455>",
+        keywords="<1455",
+        pattern=r"shared (?:file mapping|event): <[^>]{0,100}?>? , error code: <1455",
         facts=evolve(_HOST, notes=("Error 1455 is the Windows commit limit: RAM plus the paging file.",)),
     ),
     Format(
@@ -315,7 +315,7 @@ FORMATS = (
         sample="RuntimeError: unable to write to file </torch_4242_1_0>: No space left on device (28)",
         keywords="</torch_",
         pattern=r"""
-            unable to (?:write to file|allocate shared memory\(shm\) for file|resize file) </torch_\w{1,60}>
+            unable to (?:write to file|allocate shared memory\(shm\) for file|resize file) </torch_\w{1,60}(?!\w)
             (?![^\n]{0,30}?: (?!No space|Cannot alloc|Success|Resource temp)[A-Z][a-z]+\s[a-z])
         """,
         facts=_SHARED,

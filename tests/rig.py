@@ -12,6 +12,9 @@ ROOT = TESTS.parent
 MEMKIT = [sys.executable, "-m", "memkit"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
 TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+# TensorFlow crashes under a tight RLIMIT_DATA, but has a cap of its own for the CPU.
+TENSORFLOW_HOST_CAP = {"TF_CPU_ALLOCATOR_USE_BFC": "true", "TF_CPU_BFC_MEM_LIMIT_IN_MB": "512"}
+TENSORFLOW_HOST_CAP |= {"TF_ENABLE_ONEDNN_OPTS": "0"}
 MIB, GIB = 1 << 20, 1 << 30
 
 

@@ -36,7 +36,7 @@ class OsBackend:
             versions="Python",
             sample="MemoryError",
             keywords="MemoryError",
-            pattern=r"(?<![A-Za-z])(?<!Of\n)MemoryError(?=:|\(\)|'>|\"|\s?$|\n)(?!: Unable to allocate|: std::bad)",
+            pattern=r"(?<![A-Za-z])(?<!Of\n)Memory\n?Error(?=:|\(\)|'>|\"|\s?$|\n)(?!: Unable to allocate|: std::bad)",
             facts=evolve(_HOST, framework="python"),
             refine=_unless_source_code,
         ),

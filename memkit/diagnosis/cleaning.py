@@ -39,7 +39,7 @@ _PREFIX = re.compile(
 _LATE_RANK = re.compile(r"\[rank(\d{1,6})\]:")  # behind a progress bar
 _WORKER_RANK = re.compile(r"(?:rank=|_TP)(\d{1,6})")
 _NARROWEST_TERMINAL = 30
-_STARTS_A_LINE = re.compile(r"[A-Z][a-z]{2,}(?:\s|$|\.\s)|[A-Z][a-z]\w{0,60}(?:Error|Exception)")
+_STARTS_A_LINE = re.compile(r"[A-Z][a-z]{2,}(?:\s|$|\.\s)|[A-Z][a-z]\w{0,60}(?:Error|Exception)|\d{1,3}%")
 _ENDS_A_NUMBER = re.compile(r"[\d.]{1,22}\s?(?:$|[,\])/;>\"_(]|by|[KMGTB]|\w{1,30}_:|available)")
 
 

@@ -21,7 +21,7 @@ def install() -> None:
     """Print a diagnosis after the traceback of any uncaught out-of-memory error. Earlier hooks still run."""
     global _installed
     if (ipython := sys.modules.get("IPython")) and (shell := ipython.get_ipython()):
-        load_ipython_extension(shell)
+        _cover_cells(shell)
     if _installed:
         return
     _installed = True
@@ -72,10 +72,13 @@ def _cover_workers(module: Any) -> None:
 
 def load_ipython_extension(shell: Any) -> None:
     """What ``%load_ext memkit`` calls."""
+    _cover_cells(shell)
+    install()
+
+
+def _cover_cells(shell: Any) -> None:
     if _after_cell not in shell.events.callbacks["post_run_cell"]:
         shell.events.register("post_run_cell", _after_cell)
-    if not _installed:
-        install()
 
 
 def _after_cell(result: Any) -> None:

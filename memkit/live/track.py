@@ -31,7 +31,7 @@ class Track:
 
     @property
     def peak(self) -> int:
-        return max((sample.peak_bytes or sample.used_bytes or 0 for sample in self.samples.points), default=0)
+        return max((sample.peak_bytes or 0 for sample in self.samples.points), default=0)
 
     def add(self, sample: Sample) -> None:
         """The sample's peak is the framework's counter, which is never reset: it tells something only when it moves."""

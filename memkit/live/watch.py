@@ -27,7 +27,9 @@ _SAMPLE_SECONDS = 0.25
 _LONGEST_WRITE_GAP = 15.0
 
 _active: list["Watch"] = []
-_last_failure: tuple[tuple[int, type, int], dict[int | None, Growth | None]] | None = None
+# The exception gets a mark, since keeping the exception itself would keep its frames and their tensors.
+_MARK = "_memkit_watch"
+_last_failure: tuple[str, dict[int | None, Growth | None]] | None = None
 
 
 def watch(path: str | os.PathLike[str] | None = None) -> "Watch":
@@ -96,7 +98,7 @@ class Watch:
             if error and (found := exceptions.find(error)):
                 diagnosis = diagnosis or diagnose(error)
                 growths = {index: track.growth(frames) for index, track in self._tracks.items()}
-                _last_failure = _fingerprint(found[0]), growths
+                _last_failure = vars(found[0]).setdefault(_MARK, os.urandom(8).hex()), growths
             self._final = self._report(frames=frames, finished=True, diagnosis=diagnosis)
             if self._publish:
                 self._publish(self._final)
@@ -194,15 +196,9 @@ def _together(pools: Sequence[Allocator]) -> Allocator:
     )
 
 
-def _fingerprint(error: BaseException) -> tuple[int, type, int]:
-    """Knows an exception again without keeping it, and so its frames, alive."""
-    innermost = exceptions.frames(error)[-1:]
-    return id(error), type(error), hash(tuple((id(frame), line) for frame, line in innermost))
-
-
 def growth_before(error: BaseException, frames: Sequence[FrameType], index: int | None) -> Growth | None:
     """What a watch around this failure saw on its device."""
-    if _last_failure and _last_failure[0] == _fingerprint(error):
+    if _last_failure and _last_failure[0] == vars(error).get(_MARK):
         return _last_failure[1].get(index)
     tracks = [watch._tracks.get(index) for watch in _active]
     return next((growth for track in tracks if track and (growth := track.growth(frames))), None)

@@ -13,7 +13,7 @@ from memkit.model import Allocator, Device, Failure, Tensor, parse_size
 Role: TypeAlias = Literal["error", "detail", "attempt", "warning", "aftermath", "lookalike", "signature"]
 
 _NUMBER = r"(?<![\d.])(?:\d{1,3}(?:[, ]\d{3}){1,6}(?!\d)|\d{1,22}(?:\.\d{0,6})?)"
-_SIZE = _NUMBER + r"(?:\s?(?:[KMGTPE]i?B|kB|[Bb]ytes?|B(?![a-z]))|[KMGT]i?(?![A-Z]))?"
+_SIZE = _NUMBER + r"(?:\s?(?:[KMGTPE]i?B|kB|[Bb]ytes?|B(?![a-z]))|[KMGT]i?(?![A-Za-z])|(?<=\.\d\d)[KMGT])?"
 _PLACEHOLDERS = {
     "index": r"\d{1,3}(?![\d-])",
     "shape": r"[\d,\s]{0,200}",

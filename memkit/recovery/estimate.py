@@ -20,7 +20,7 @@ class Peak(NamedTuple):
     bytes: int
     capacity: int
     resting: int
-    """What was live after it: weights and optimizer state."""
+    """What was live after it: weights, gradients and optimizer state."""
 
 
 class Estimator:
@@ -29,12 +29,14 @@ class Estimator:
         self._maximum = maximum
         self._failed: int | None = None
         self._bound = maximum
+        self._failures = 0
 
     @property
     def best(self) -> int:
         return max((size for size in self.ran if self._failed is None or size < self._failed), default=0)
 
     def failed(self, size: int, fitting_part: float) -> None:
+        self._failures += 1
         self._failed = min(size, self._failed or size)
         self._bound = min(self._bound, size - 1, max(int(size * fitting_part), 1))
 
@@ -56,7 +58,7 @@ class Estimator:
         elif ceiling == self._maximum and self._safe(best, peak) * _FIRST_AIM >= ceiling:
             aim = ceiling
         elif self._failed and ceiling == self._failed - 1:
-            aim = max(halfway, min(self._safe(best, peak), ceiling) * _FIRST_AIM)
+            aim = max(halfway, min(self._safe(best, peak), ceiling) * _FIRST_AIM) if self._failures == 1 else halfway
         else:
             jump = min(
                 (predicted or math.inf) * _FIRST_AIM, self._safe(best, peak) * (_BOLDNESS if predicted else _FIRST_AIM)
@@ -69,7 +71,8 @@ class Estimator:
     @staticmethod
     def _safe(size: int, peak: Peak) -> float:
         """The size that would fill the device if all that a trial adds grew with the batch."""
-        return size * (peak.capacity - peak.resting) / max(peak.bytes - peak.resting, 1)
+        fixed = peak.resting // 2  # up to half of it is gradients, which are gone when activations peak
+        return size * (peak.capacity - fixed) / max(peak.bytes - fixed, 1)
 
     def _predicted(self) -> int | None:
         """Where the line through the two largest trials meets the capacity. Peaks curve upwards, so this errs high."""

@@ -30,7 +30,7 @@ def cell(gpu):
 
 
 def test_a_failure_is_explained_and_release_lets_a_smaller_size_run(cell, framework):
-    assert cell(f"""%load_ext memkit
+    succeeded, shown = cell(f"""%load_ext memkit
 import memkit
 from workload import *
 def train(size):
@@ -38,7 +38,8 @@ def train(size):
     cycle = [first, locals()]
     cycle.append(cycle)
     return allocate({framework!r}, size).shape
-""")[0]
+""")
+    assert succeeded, shown
     succeeded, shown = cell("train(5)")
     assert not succeeded
     assert shown.count("GPU 0 is out of memory") == 1

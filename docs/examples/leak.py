@@ -1,0 +1,21 @@
+import torch
+
+import memkit
+
+memkit.limit(fraction=0.5)
+device = "cuda" if torch.cuda.is_available() else "cpu"
+model = torch.nn.Sequential(torch.nn.Linear(256, 4096), torch.nn.ReLU(), torch.nn.Linear(4096, 4096)).to(device)
+optimizer = torch.optim.AdamW(model.parameters())
+rows, steps = (8192, 40) if device == "cuda" else (512, 12)
+outputs = []
+
+with memkit.watch("report.html") as watch:
+    for _ in range(steps):
+        output = model(torch.randn(rows, 256, device=device))
+        output.mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        outputs.append(output.detach())  # the leak
+        watch.step()
+
+print(watch.report())

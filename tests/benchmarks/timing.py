@@ -1,0 +1,46 @@
+"""What the benchmarks share."""
+
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+
+import gpusim
+from rig import Machine
+
+
+def seconds(*command, repeats=7, environment=None):
+    """The median wall time of a command, after one run to warm the caches."""
+
+    def once():
+        start = time.perf_counter()
+        subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=environment)
+        return time.perf_counter() - start
+
+    once()
+    return statistics.median(once() for _ in range(repeats))
+
+
+def import_torch_seconds():
+    return seconds(sys.executable, "-c", "import torch", repeats=5)
+
+
+@contextmanager
+def machine(*mib):
+    """Simulated cards of these sizes, or none."""
+    with tempfile.TemporaryDirectory() as folder:
+        if not mib:
+            yield Machine(folder, {"CUDA_VISIBLE_DEVICES": ""})
+            return
+        with gpusim.cards(*mib) as variables:
+            yield Machine(folder, variables)
+
+
+def judged(label, value, *, at_most=None, at_least=None, unit=""):
+    """Print a figure beside its target, and return whether it meets it."""
+    met = value <= at_most if at_least is None else value >= at_least
+    target = f"at most {at_most:g}" if at_least is None else f"at least {at_least:g}"
+    print(f"{'ok  ' if met else 'MISS'} {label}: {value:.3g}{unit} ({target}{unit})", flush=True)
+    return met

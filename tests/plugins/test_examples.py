@@ -1,0 +1,63 @@
+"""The example plugins, installed with pip beside memkit. They use the public contract alone."""
+
+import pytest
+from rig import MEMKIT, ROOT
+
+from memkit.testing import BackendSuite
+
+
+def test_a_message_only_backend_is_short_and_works_once_installed(cpu, installed):
+    assert len((ROOT / "docs/examples/memkit-acme/memkit_acme.py").read_text().splitlines()) < 30
+    message = "AcmeError: pool exhausted on card 1: wanted 9 GiB, 7 GiB in use of 8 GiB"
+    cpu.command(*MEMKIT, "diagnose", stdin=message, status=1)
+    cpu.add_path(installed("memkit-acme"))
+    assert "9.00 GiB exceeds the whole device" in cpu.command(*MEMKIT, "diagnose", stdin=message).stdout
+
+
+@pytest.fixture
+def jax(gpu, installed):
+    gpu.add_path(installed("memkit-jax"))
+    return gpu
+
+
+@pytest.mark.jax
+class TestJax(BackendSuite):
+    backend = "memkit_jax:backend"
+    allocate = "import gpusim.jax_support, jax; array = jax.numpy.zeros(size // 4).block_until_ready()"
+
+    @pytest.fixture(autouse=True)
+    def environment(self, jax, installed, monkeypatch):
+        monkeypatch.syspath_prepend(installed("memkit-jax"))
+        return jax.environment
+
+
+@pytest.mark.jax
+def test_jax_is_capped_diagnosed_and_chunked(jax):
+    result = jax.run("""
+        memkit.limit(0.5)
+        numpy = load("jax").numpy
+        tell(diagnosis=failure_of(allocate, "jax", 5), held=held())
+        sizes, rows = [], eighth() // 4096 // 64
+        def widen(piece):
+            sizes.append(len(piece))
+            return numpy.tile(piece, (1, 1024 * 5 * 64))[:, :2]
+        tell(shape=memkit.chunked(widen)(numpy.ones((rows, 1))).shape, rows=rows, sizes=sizes)
+    """)
+    diagnosis = result["diagnosis"]
+    assert (diagnosis["cause"], diagnosis["failure"]["framework"]) == ("limit", "jax")
+    assert any("jax" in (remedy["code"] or "") for remedy in diagnosis["remedies"])
+    assert (result["shape"], len(result["sizes"]) > 2) == ([result["rows"], 2], True)
+
+
+@pytest.mark.jax
+@pytest.mark.torch
+@pytest.mark.tensorflow
+def test_three_frameworks_share_one_budget(jax):
+    result = jax.run("""
+        memkit.limit(0.75)
+        names = ["jax", "tensorflow", "torch"]
+        list(map(load, names))
+        tell(filled=list(map(fill, names)), held=held())
+    """)
+    assert result["filled"] == pytest.approx([1.9] * 3, abs=0.16)
+    assert result["held"] < 6.4

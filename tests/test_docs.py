@@ -1,0 +1,36 @@
+"""The manual's examples run, and what it shows is what memkit prints."""
+
+import sys
+from typing import get_args
+
+import pytest
+from rig import MEMKIT, ROOT
+
+from memkit.diagnosis.remedies import STOCK_IDS
+from memkit.model import Cause
+
+
+@pytest.mark.parametrize(
+    ("name", "shown"),
+    [
+        ("typed_usage", "The host is out of memory"),
+        pytest.param("quick_start", "out of memory", marks=pytest.mark.torch),
+        pytest.param("leak", "held by outputs in leak.py", marks=pytest.mark.torch),
+        pytest.param("recover_torch", "[4096, 4]", marks=pytest.mark.torch),
+        pytest.param("recover_tensorflow", "tf.Tensor(", marks=pytest.mark.tensorflow),
+    ],
+)
+def test_an_example_runs(cpu, name, shown):
+    assert shown in cpu.command(sys.executable, ROOT / f"docs/examples/{name}.py").stdout
+
+
+def test_the_readme_shows_the_real_diagnosis(cpu):
+    cpu.folder = ROOT
+    assert cpu.command(*MEMKIT, "diagnose", "docs/examples/torch-oom.log").stdout in (ROOT / "README.md").read_text(
+        "utf-8"
+    )
+
+
+def test_the_manual_lists_every_cause_and_remedy():
+    page = (ROOT / "docs/causes.md").read_text("utf-8")
+    assert [name for name in (*get_args(Cause), *STOCK_IDS) if f"`{name}`" not in page] == []
