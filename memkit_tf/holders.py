@@ -2,7 +2,8 @@
 
 import ctypes
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Any
 
 from memkit.model import Category, Device
@@ -27,14 +28,10 @@ def holder_types() -> tuple[type, ...]:
     return internals.eager_tensor_type(), imported("tensorflow").Variable, *_keras_types()
 
 
-def list_holdings(value: Any, device: Device | None, seen: dict[int, object]) -> list[Holding]:
-    if device is None:
-        places: tuple[str, ...] = ("CPU:0",)
-    else:
-        card = usage.cards().get(-1 if device.index is None else device.index)
-        places = tuple(f"GPU:{number}" for number in card.logical) if card else ()
+def list_holdings(value: Any, device: Device | None, seen: dict[int, object]) -> Sequence[Holding]:
+    places = ("CPU:0",) if device is None else _logical_gpus(device.index or 0)
     if type(value) is internals.eager_tensor_type():
-        return list(_buffer(value, places, "other", ""))
+        return _buffer(value, places, "other", "")
     if id(value) in seen:
         return []
     seen[id(value)] = value
@@ -43,6 +40,19 @@ def list_holdings(value: Any, device: Device | None, seen: dict[int, object]) ->
         if isinstance(value, tf.Variable):
             return list(_variable(value, places, "parameters" if value.trainable else "other", ""))
         return list(_keras_object(value, places))
+
+
+@cache
+def _logical_gpus(index: int) -> tuple[str, ...]:
+    card = usage.cards().get(index)
+    return tuple(f"GPU:{number}" for number in card.logical) if card else ()
+
+
+@cache
+def _element(number: int) -> tuple[str, int] | None:
+    """A type's name and width, unless DLPack cannot carry it."""
+    dtype = imported("tensorflow").as_dtype(number)
+    return (dtype.name, dtype.size) if dtype.is_numeric or dtype.is_bool else None
 
 
 def _keras_object(value: Any, places: tuple[str, ...]) -> Iterator[Holding]:
@@ -75,13 +85,12 @@ def _variable(variable: Any, places: tuple[str, ...], category: Category, name: 
 
 
 def _buffer(tensor: Any, places: tuple[str, ...], category: Category, name: str) -> tuple[Holding, ...]:
-    tf = imported("tensorflow")
     try:
-        dtype = tensor.dtype
-        if not (dtype.is_numeric or dtype.is_bool) or not tensor.backing_device.endswith(places):
+        shape, type_number = internals.shape_and_type(tensor)
+        if not (element := _element(type_number)) or not tensor.backing_device.endswith(places):
             return ()
-        capsule = tf.experimental.dlpack.to_dlpack(tensor)
-    except (tf.errors.OpError, ValueError):  # the op that was to fill it failed
+        capsule = internals.dlpack_exporter()(tensor)
+    except (imported("tensorflow").errors.OpError, ValueError):  # the op that was to fill it failed
         return ()
-    address, shape = _capsule_pointer(capsule, b"dltensor")[0], internals.shape_of(tensor)
-    return (Holding(address, math.prod(shape) * dtype.size, shape, dtype.name, category, name),) if address else ()
+    address, (dtype, width) = _capsule_pointer(capsule, b"dltensor")[0], element
+    return (Holding(address, math.prod(shape) * width, shape, dtype, category, name),) if address else ()

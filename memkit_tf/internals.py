@@ -16,6 +16,7 @@ from memkit.plugins import imported
 _listing = threading.local()
 
 
+@functools.cache
 def _private(name: str) -> Any:
     return import_module(f"tensorflow.python.{name}")
 
@@ -61,6 +62,8 @@ def intercept(before_eager: Callable[[], None], before_session: Callable[[Any], 
                 if not self._initialized:
                     before_eager()
             initialize(self)
+            if context_type.ensure_initialized is ensure_initialized:  # every op calls it, so step out of the way
+                context_type.ensure_initialized = initialize
 
     context_type.ensure_initialized = ensure_initialized
     for owner in (_private("client.session").BaseSession, _private("training.server_lib").Server):
@@ -118,6 +121,13 @@ def eager_ceilings() -> list[int]:
         eager.TF_DeleteDeviceList(devices)
 
 
+@functools.cache
+def dlpack_exporter() -> Any:
+    """What ``to_dlpack`` calls, without its wrappers."""
+    return _private("pywrap_tfe").TFE_ToDlpackCapsule
+
+
+@functools.cache
 def eager_tensor_type() -> Any:
     return _private("framework.ops").EagerTensor
 
@@ -127,6 +137,6 @@ def unrecorded() -> Any:
     return _private("eager.record").stop_recording()
 
 
-def shape_of(tensor: Any) -> tuple[int, ...]:
-    """Several times faster than ``tensor.shape``, which counts with 100,000 tensors."""
-    return tuple(tensor._shape_tuple())
+def shape_and_type(tensor: Any) -> tuple[tuple[int, ...], int]:
+    """Several times faster than ``shape`` and ``dtype``, which counts with 100,000 tensors."""
+    return tensor._shape_tuple(), tensor._datatype_enum()

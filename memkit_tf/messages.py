@@ -112,7 +112,7 @@ FORMATS = (
         name="tensorflow-no-size",
         versions="TensorFlow 2.5 and later",
         sample="ResourceExhaustedError: failed to allocate memory [Op:Mul]",
-        keywords="to allocate",
+        keywords="to allocate memory",
         pattern=r"failed to allocate memory(?! for)",
         facts=_FAILURE,
         refine=_no_size,
@@ -121,7 +121,7 @@ FORMATS = (
         name="tensorflow-copy",
         versions="TensorFlow 0.x to 2.22",
         sample="InternalError: Dst tensor is not initialized.",
-        keywords=["Dst tensor", "to allocate"],
+        keywords=["Dst tensor", "to allocate output"],
         pattern=r"""
             (?:in order to run \w{1,200}: )?Dst tensor is not initialized
             |Same Worker Recv Done unable to allocate output tensor

@@ -19,7 +19,7 @@ def list_holdings(value: Any, device: Device | None, seen: dict[int, object]) ->
     # A subclass or a mode must not see, or answer, these look-ups.
     with torch._C.DisableTorchFunction():
         if isinstance(value, torch.Tensor):
-            return list(_tensor(value, index, seen, isinstance(value, torch.nn.Parameter)))
+            return list(_tensor(value, index, seen, issubclass(type(value), torch.nn.Parameter)))
         if isinstance(value, torch.optim.Optimizer):
             state = (item for slots in list(value.state.values()) for item in slots.values())
             tensors = (item for item in state if isinstance(item, torch.Tensor))

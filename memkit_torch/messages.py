@@ -194,7 +194,7 @@ FORMATS = (
         name="torch-thc",
         versions="PyTorch up to 1.9",
         sample="RuntimeError: cuda runtime error (2) : out of memory at THCStorage.cu:58",
-        keywords="of memory",
+        keywords=": out of memory",
         pattern=r"cuda runtime error \(2\) : out of memory|THCudaCheck FAIL [^\n]{0,300}?error=2 : out of memory",
         facts=_DEVICE,
         refine=_thc,
@@ -216,7 +216,7 @@ FORMATS = (
         versions="PyTorch 2.0 and later",
         sample="MPS backend out of memory (MPS allocated: 17.00 GiB, other allocations: 500.00 MiB, max allowed: "
         "18.00 GiB). Tried to allocate 1.00 GiB on private pool.",
-        keywords="of memory",
+        keywords="backend out of memory",
         pattern=r"MPS backend out of memory",
         details=[
             r"MPS allocated: {allocated}",
@@ -276,7 +276,7 @@ FORMATS = (
         name="torch-cpu",
         versions="PyTorch 0.x and later",
         sample="DefaultCPUAllocator: can't allocate memory: you tried to allocate 68719476736 bytes.",
-        keywords=["to allocate", "to reallocate", "not enough", "t allocate"],
+        keywords=["you tried to", "not enough", "t allocate"],
         pattern=r"""
             (?:CPU Allocator|Torch): (?:can'?t allocate|not enough) memory
             (?:: you tried to (?:re)?allocate {requested})?(?:\. Error code 12 \(Cannot allocate memory\))?

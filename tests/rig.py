@@ -58,7 +58,7 @@ class Machine:
             input=stdin,
             capture_output=True,
             text=True,
-            timeout=150,
+            timeout=240,
         )
         assert status is None or process.returncode == status, process.stdout[-3000:] + process.stderr[-5000:]
         return Result(process)

@@ -78,11 +78,12 @@ FORMATS = (
         versions="TensorFlow 0.x to 2.22, JAX",
         sample="Allocator (GPU_0_bfc) ran out of memory trying to allocate 1.00GiB (rounded to 1073741824)"
         "requested by op Fill",
-        keywords="of memory",
+        keywords="of memory trying",
         pattern=rf"""
             (?:Allocator \({_ALLOCATOR}\) ran|Ran) out of memory trying to allocate {{requested}}(?<=B)
             (?! (?:from the \w+ end )?with freed_by_count|\. The caller indicates)
-            (?: \(rounded to {{rounded}}\))?(?: from the \w+ end)?(?: requested by op(?: (?![A-Z][a-z]+\s[a-z]){{operation}})?)?
+            (?: \(rounded to {{rounded}}\))?(?: from the \w+ end)?
+            (?: requested by op(?: (?![A-Z][a-z]+\s[a-z]){{operation}})?)?
         """,
         reach=_LONGEST_DUMP,
         refine=_request,
@@ -133,7 +134,7 @@ FORMATS = (
         versions="TensorFlow 1.x to 2.22, JAX",
         sample="Allocator (GPU_0_bfc) ran out of memory trying to allocate 1.00GiB with freed_by_count=0. "
         "The caller indicates that this is not a failure",
-        keywords=["of memory", "avoid OOM"],
+        keywords=["of memory trying", "avoid OOM"],
         pattern=r"""
             an out of memory trying to allocate {requested}(?: from the \w+ end)?(?: with freed_by_count=\d+)?
             \. The caller indicates|Garbage collection: deallocate free memory regions
@@ -144,7 +145,7 @@ FORMATS = (
         role="attempt",
         versions="TensorFlow 0.x to 2.22, JAX",
         sample="failed to allocate 2.00G (2147483648 bytes) from device: CUDA_ERROR_OUT_OF_MEMORY: out of memory",
-        keywords="to allocate",
+        keywords="ailed to allocate",
         pattern=r"""
             [Ff]ailed to allocate (?:device memory of )?{rounded} \({requested}\)(?: from device)?:(?: [A-Z_]*:){0,2}
             \s?(?:CUDA_ERROR_OUT_OF_MEMORY|hipError[\w()]{1,30}|HIP_ERROR_OutOfMemory)(?:: out of memory)?
@@ -170,7 +171,7 @@ FORMATS = (
         versions="TensorFlow 2.5 and later, JAX",
         sample="gpu_async_0 cuMemAllocAsync failed to allocate 1073741824 bytes: CUDA_ERROR_OUT_OF_MEMORY\n"
         "Reported by CUDA: Free memory/Total memory: 524288000/8589934592",
-        keywords="to allocate",
+        keywords="Async failed to allocate",
         pattern=r"(?:gpu_async_{index} )?cuMemAllocAsync failed to allocate {requested}",
         details=[r"CUDA_ERROR_OUT_OF_MEMORY(?:: out of memory)?", r"Free memory/Total memory: {free}/{total}"],
         facts=with_allocator(_GPU, settings=("malloc_async",)),

@@ -28,7 +28,7 @@ class CudaBackend:
             name="cuda-runtime",
             versions="CUDA and HIP",
             sample="RuntimeError: CUDA error: out of memory",
-            keywords=["of memory", "OUT_OF_", "MemoryAlloc", "OutOfMemory"],
+            keywords=["of memory", "ERROR_OUT_OF_MEMORY", "MemoryAlloc", "ErrorOutOfMemory"],
             pattern=r"""
                 (?:CUDA|[Cc]uda|HIP|hip|MUSA) (?:[Rr]untime )?(?:[Ee]rror|[Ff]ailure|failed|call)
                 [^\n]{0,60}?out of memory
@@ -41,7 +41,7 @@ class CudaBackend:
             name="cuda-context",
             versions="CUDA",
             sample="failed call to cuDevicePrimaryCtxRetain: CUDA_ERROR_OUT_OF_MEMORY",
-            keywords=["of memory", "OUT_OF_"],
+            keywords=["failed call to cu", "implicit initialization"],
             pattern=r"""
                 (?:for CUDA device ordinal {index}: \w+: )?failed call to cu\w+: CUDA_ERROR_OUT_OF_MEMORY
                 |implicit initialization on GPU:{index} failed\. Status: out of memory
@@ -53,7 +53,7 @@ class CudaBackend:
             name="cuda-library-allocation",
             versions="cuBLAS, cuDNN, cuFFT, cuSOLVER, cuSPARSE and their HIP twins",
             sample="CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
-            keywords=["ALLOC", "AllocFailed"],
+            keywords=["ALLOC_FAILED", "ALLOCATION_FAILED", "AllocFailed"],
             pattern=r"(?:CU|HIP)[A-Z]{3,6}_(?:[A-Z_]{1,40}_)?ALLOC(?:ATION)?_FAILED|miopenStatusAllocFailed",
             facts=_OUTSIDE,
         ),

@@ -16,7 +16,7 @@ class NumpyBackend:
             name="numpy-array",
             versions="NumPy 1.17 and later",
             sample="Unable to allocate 74.5 GiB for an array with shape (100000, 100000) and data type float64",
-            keywords="to allocate",
+            keywords="Unable to allocate",
             pattern=r"""
                 Unable to allocate (?:{requested} for an )?array
                 (?: with shape \({shape}\)(?: and data type {dtype})?)?

@@ -27,7 +27,7 @@ class OnnxRuntimeBackend:
             name="onnxruntime-arena",
             versions="ONNX Runtime 1",
             sample="BFCArena::AllocateRawInternal Failed to allocate memory for requested buffer of size 1073741824",
-            keywords=["to allocate", "requested bytes"],
+            keywords=["to allocate memory", "requested bytes"],
             pattern=r"""
                 Failed to allocate memory for requested buffer of size(?: {requested})?
                 |Available memory of {left} is smaller than requested bytes of {requested}

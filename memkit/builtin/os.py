@@ -52,7 +52,7 @@ class OsBackend:
             name="native-allocation",
             versions="C++, Rust and OpenCV",
             sample="terminate called after throwing an instance of 'std::bad_alloc'",
-            keywords=["bad_alloc", "bad alloc", "bytes failed", "to allocate"],
+            keywords=["bad_alloc", "bad alloc", "bytes failed", "Failed to allocate"],
             pattern=r"""
                 std::bad_alloc|(?<=:\s)bad allocation|memory allocation of {requested} failed
                 |Insufficient memory\) Failed to allocate {requested}
@@ -71,7 +71,7 @@ class OsBackend:
             name="kernel-oom-killer",
             versions="Linux",
             sample="Out of memory: Killed process 4242 (python) total-vm:9000000kB, anon-rss:8000000kB",
-            keywords=["of memory", "oom-kill"],
+            keywords=["of memory: Kill", "oom-kill"],
             pattern=r"(?:Memory cgroup out|Out) of memory: Kill(?:ed)? process|invoked oom-killer|oom-kill:constraint",
             facts=_KILLED,
             refine=_kernel,
@@ -80,7 +80,7 @@ class OsBackend:
             name="slurm-oom",
             versions="Slurm",
             sample="slurmstepd: error: Detected 1 oom_kill event in StepId=42.0.",
-            keywords=["oom-kill", "oom_kill", "Of Memory", "memory limit", "OUT_OF_"],
+            keywords=["oom-kill", "oom_kill", ": Out Of Memory", "memory limit", "OUT_OF_"],
             pattern=r"""
                 Detected \d+ oom[-_]kill event|tasks? [\d,-]+: Out Of Memory|[Ee]xceeded (?:job|step) memory limit
                 |Job \d+ exceeded memory limit|State[:=] OUT_OF_MEMORY
@@ -100,7 +100,7 @@ class OsBackend:
             name="ray-memory-monitor",
             versions="Ray",
             sample="ray.exceptions.OutOfMemoryError: Task was killed due to the node running low on memory.",
-            keywords=["low on memory", "the memory on", "memory pressure", "OutOfMemory"],
+            keywords=["low on memory", "the memory on", "memory pressure", "s.OutOfMemory", "RayOutOfMemory"],
             pattern=r"""
                 killed due to (?:the node running low on memory|memory pressure)|More than \d+% of the memory on node
                 |ray\.exceptions\.OutOf MemoryError|RayOutOf MemoryError

@@ -30,7 +30,7 @@ class XlaBackend:
             name="xla-device",
             versions="JAX, TensorFlow 1.14 and later, torch_xla",
             sample="RESOURCE_EXHAUSTED: Out of memory while trying to allocate 1073741824 bytes.",
-            keywords=["of memory", "to allocate"],
+            keywords=["of memory while", "to allocate request"],
             pattern=r"""
                 Out of memory while trying to allocate(?: {requested})?
                 (?: with allocator (?P<allocator>\w{1,60}?) on device {index})?(?:\. \[Op:{operation}\])?
@@ -43,7 +43,7 @@ class XlaBackend:
             name="xla-host",
             versions="JAX, TensorFlow 2",
             sample="RESOURCE_EXHAUSTED: Out of memory allocating 68719476736 bytes.",
-            keywords="of memory",
+            keywords="of memory allocating",
             pattern=r"Out of memory allocating {requested}(?<=s)(?! \(allocated)",
             facts=Failure(memory="host"),
         ),
@@ -59,7 +59,7 @@ class XlaBackend:
             name="tpu-compile",
             versions="libtpu",
             sample="Ran out of memory in memory space hbm. Used 20.00G of 15.75G hbm.",
-            keywords="of memory",
+            keywords="of memory in memory",
             pattern=r"an out of memory in memory space (?P<space>hbm|[vsc]mem|sflag|host)",
             details=[r"Used {used} of {capacity}", r"allocation with size {requested} and limit {limit}"],
             facts=_TPU,
@@ -69,7 +69,7 @@ class XlaBackend:
             name="tpu-runtime",
             versions="libtpu",
             sample="Attempting to allocate 2.00G. That was not possible. There are 1.00G free.",
-            keywords=["to allocate", "not possible"],
+            keywords="was not possible",
             pattern=r"""
                 Attempting to (?:allocate|reserve) {requested}(?: at the bottom of memory)?\. That was not possible
             """,

@@ -12,7 +12,7 @@ from memkit.diagnosis.scene import Scene
 from memkit.model import Diagnosis
 from memkit.plugins._registry import describe, registry, warn
 
-Text: TypeAlias = "str | os.PathLike[str] | IO[str] | IO[bytes]"
+Text: TypeAlias = "str | os.PathLike[str] | IO[Any]"
 
 _LONGEST_PATH = 4096
 

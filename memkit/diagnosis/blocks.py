@@ -15,7 +15,9 @@ BLOCK = 1 << 16
 BEFORE = 24_000
 AFTER = 6_000
 # Paste damage can break a keyword, so this much is read whether or not it holds one.
-ALWAYS_READ = 1 << 20
+ALWAYS_READ = 1 << 18
+# Beyond 64 keywords a matcher falls back on a search that is ten times slower, so there are several.
+_KEYWORDS_PER_MATCHER = 48
 
 
 class Block(NamedTuple):
@@ -67,7 +69,7 @@ def blocks(chunks: Iterable[str], keywords: tuple[str, ...]) -> Iterator[Block]:
     line, offset = 1, 0
     for following in chain(_aligned(chunks), [""]):
         if current is not None:
-            if offset < ALWAYS_READ or _matcher(keywords)(current) or _matcher(keywords)(_seam(current, following)):
+            if offset < ALWAYS_READ or _mentions(current, keywords) or _mentions(_seam(current, following), keywords):
                 before = previous[_boundary(previous, len(previous) - BEFORE) :]
                 yield Block(before, current, following[: _boundary(following, AFTER)], line)
             # Faster than str.count, which compares one character at a time.
@@ -81,12 +83,18 @@ def _seam(current: str, following: str) -> str:
     return current[-100:] + following[:500]
 
 
+def _mentions(text: str, keywords: tuple[str, ...]) -> bool:
+    return any(find(text) for find in _matchers(keywords))
+
+
 @cache
-def _matcher(keywords: tuple[str, ...]) -> Callable[[str], list[str]]:
+def _matchers(keywords: tuple[str, ...]) -> list[Callable[[str], list[str]]]:
     from ahocorasick_rs import AhoCorasick, MatchKind
 
-    # Only the leftmost kinds use the vectorised search, which is ten times faster.
-    return AhoCorasick(keywords, matchkind=MatchKind.LeftmostFirst).find_matches_as_strings
+    size = _KEYWORDS_PER_MATCHER
+    groups = (keywords[start : start + size] for start in range(0, len(keywords), size))
+    # Only the leftmost kinds use the vectorised search.
+    return [AhoCorasick(group, matchkind=MatchKind.LeftmostFirst).find_matches_as_strings for group in groups]
 
 
 def _aligned(chunks: Iterable[str]) -> Iterator[str]:

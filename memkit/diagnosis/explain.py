@@ -47,7 +47,7 @@ def explain(failure: Failure, readers: Sequence[str], scene: Scene, origin: Orig
 
 def _summary(failure: Failure, verdict: Verdict) -> str:
     places = {"device": str(failure.device or Device()), "host": "the host", "pinned": "the host", "shared": "the host"}
-    place = places.get(failure.memory or "", "the process")
+    place = places.get(failure.memory or "", "the job")
     state = "is" if failure.certain else "is probably"
     memory = {"pinned": "pinned memory", "shared": "shared memory"}.get(failure.memory or "", "memory")
     hedge = "" if verdict.measured or verdict.cause == "unknown" else "presumably "

@@ -63,7 +63,7 @@ def sightings(chunks: Iterable[str], formats: list[tuple[str, Format]]) -> Itera
 
 @cache
 def _fewest(keywords: tuple[str, ...]) -> tuple[str, ...]:
-    """Drop keywords that contain another: the vectorised search takes only so many."""
+    """Drop keywords that contain another, since fewer make for a faster search."""
     unique = sorted(set(keywords))
     return tuple(word for word in unique if not any(other in word for other in unique if other != word))
 

@@ -2,6 +2,9 @@
 
 import gc
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import compress
+from operator import attrgetter
 from types import FrameType
 from typing import NamedTuple
 
@@ -16,11 +19,8 @@ _USER, _LIBRARY, _UNNAMED = 2, 1, 0
 _NAMED_PER_CATEGORY = 5
 
 
-class _Claim(NamedTuple):
-    rank: tuple[int, int, bool]
-    variable: Variable | None
-    name: str
-    holding: Holding
+# Its rank, its variable, its name, and the storage.
+_Claim = tuple[tuple[int, int, bool], Variable | None, str, Holding]
 
 
 class Group(NamedTuple):
@@ -35,6 +35,19 @@ class Group(NamedTuple):
 Census = dict[tuple[Category, str], Group]
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A scan makes many small objects, and the collections that they set off would take as long as the scan."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def census(
     device: Device | None, failed: Sequence[FrameType] = (), *, framework: str | None = None, named_only: bool = False
 ) -> Census:
@@ -44,14 +57,16 @@ def census(
         if framework in (None, backend.name):
             with guarded(backend.name, "list its holders"):
                 _Scan(lister, device, claims).run(failed, named_only)
-    groups: Census = {}
+    members: dict[tuple[Category, str], list[Holding]] = {}
+    variables = {}
     for _, variable, name, holding in claims.values():
-        key = holding.category, name
-        _, size, count, largest = groups.get(key) or (None, 0, 0, holding)
-        groups[key] = Group(
-            variable, size + holding.bytes, count + 1, holding if holding.bytes > largest.bytes else largest
-        )
-    return groups
+        members.setdefault((holding.category, name), []).append(holding)
+        variables[name] = variable
+    size = attrgetter("bytes")
+    return {
+        key: Group(variables[key[1]], sum(map(size, held)), len(held), max(held, key=size))
+        for key, held in members.items()
+    }
 
 
 class _Scan:
@@ -84,7 +99,10 @@ class _Scan:
         return type(value) is self._types[0]
 
     def _unvisited(self, visited: set[int]) -> list[object]:
-        return [value for value in gc.get_objects() if self._holds(value) and id(value) not in visited]
+        everything = gc.get_objects()
+        kinds = list(map(id, map(type, everything)))
+        wanted = {kind for kind, example in dict(zip(kinds, everything, strict=True)).items() if self._holds(example)}
+        return [value for value in compress(everything, map(wanted.__contains__, kinds)) if id(value) not in visited]
 
     def _record(self, value: object, source: int, variable: Variable | None, path: str) -> None:
         for holding in self._lister.list_holdings(value, self._device, self._seen):
@@ -92,8 +110,8 @@ class _Scan:
                 holding = holding._replace(category="activations")  # a local of the pass that failed
             rank = _CATEGORY_RANK.get(holding.category, 0), source, not holding.indirect
             known = self._claims.get(holding.address)
-            if known is None or rank > known.rank:
-                self._claims[holding.address] = _Claim(rank, variable, path + holding.suffix, holding)
+            if known is None or rank > known[0]:
+                self._claims[holding.address] = rank, variable, path + holding.suffix, holding
 
 
 def holder_of(key: tuple[Category, str], group: Group) -> Holder:

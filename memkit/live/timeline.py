@@ -39,9 +39,8 @@ class Series(Generic[T]):
 
 
 def later_with_peak(earlier: Sample, later: Sample) -> Sample:
-    return (
-        later if (later.peak_bytes or 0) >= (earlier.peak_bytes or 0) else evolve(later, peak_bytes=earlier.peak_bytes)
-    )
+    peak = max(earlier.peak_bytes or 0, later.peak_bytes or 0) or None
+    return evolve(later, peak_bytes=peak, used_bytes=later.used_bytes or earlier.used_bytes)
 
 
 class Reading(NamedTuple):

@@ -38,6 +38,7 @@ class Track:
         counter, moved = sample.peak_bytes, self._counter not in (None, sample.peak_bytes)
         self._counter = counter
         self.samples.add(evolve(sample, peak_bytes=counter if moved else sample.live_bytes, used_bytes=self.used))
+        self.used = None  # it is read less often than the pools, and an old figure would contradict them
 
     def end_step(self, step: int, live: int) -> None:
         points = self._readings.points

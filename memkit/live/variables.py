@@ -93,16 +93,22 @@ def walk(
     starts: Iterable[tuple[Variable, object]], visited: set[int], is_leaf: Callable[[object], bool]
 ) -> Iterator[tuple[Variable, str, object]]:
     """Each reachable object under its shortest path. The items of a list share the list's path."""
-    queue = deque((variable, variable.name, value, 0, False) for variable, value in starts)
+    opaque: dict[int, bool] = {}
+
+    def is_opaque(value: object) -> bool:
+        kind = id(type(value))
+        return opaque[kind] if kind in opaque else opaque.setdefault(kind, issubclass(type(value), _OPAQUE))
+
+    queue = deque((variable, variable.name, value, 0, False) for variable, value in starts if not is_opaque(value))
     while queue and len(visited) < MOST_OBJECTS:
         variable, path, value, depth, is_item = queue.popleft()
-        if id(value) in visited or issubclass(type(value), _OPAQUE):
+        if id(value) in visited:
             continue
         visited.add(id(value))
         yield variable, path, value
         if depth < DEEPEST and len(queue) < MOST_OBJECTS and not is_leaf(value):
             for step, child in _children(value):
-                if not issubclass(type(child), _OPAQUE):
+                if not is_opaque(child):
                     queue.append((variable, path if is_item else path + step, child, depth + 1, is_item or not step))
 
 

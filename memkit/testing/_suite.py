@@ -278,7 +278,8 @@ class BackendSuite:
         self._load(FindsDevices)
         script = """
             __import__(backend.module)
-            check(all(one.kind and one.total_bytes for one in backend.find_devices()), "Give each device a kind and size.")
+            for device in backend.find_devices():
+                check(device.kind and device.total_bytes, "Give each device a kind and a size.")
         """
         self._run(environment, script)
 

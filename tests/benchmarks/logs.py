@@ -3,10 +3,9 @@
 import json
 import sys
 
-from messages import torch_oom, traceback
-from rig import GIB, MEMKIT, MIB
-
 from benchmarks.timing import judged, machine, seconds
+from messages import torch_oom, traceback
+from rig import GIB, MEMKIT
 
 GREP = ["grep", "-ciE", "out of memory|OOM|RESOURCE_EXHAUSTED|ALLOC_FAILED|Killed"]
 LINE = (
@@ -46,7 +45,7 @@ def measure():
         shapes = {
             "100,000 repeats": (torch_oom() + "\n", 100_000),
             "one 100 MB line": ("x" * (10**6 // 4), 400),
-            "one 100 MB line full of keywords": ("out of memory? " * (MIB // 64), 400),
+            "one 100 MB progress bar": ("\r 50%|#####     | 5/10 [00:01]" * 8_333, 400),
         }
         for label, (piece, count) in shapes.items():
             quarter, whole = (

@@ -63,7 +63,11 @@ WATCH = """
 LIMIT = """
         plain()
         calls = []
-        sys.setprofile(lambda frame, event, _: calls.append(1) if event == "call" and "/memkit" in frame.f_code.co_filename else None)
+        sys.setprofile(
+            lambda frame, event, _: (
+                calls.append(1) if event == "call" and "/memkit" in frame.f_code.co_filename else None
+            )
+        )
         plain()
         sys.setprofile(None)
         tell(calls=len(calls))

@@ -1,7 +1,8 @@
 """Other libraries' batch searches, on the same trial. Each gives its name, size, trials and failures."""
 
-import memkit
 from benchmarks.models import counted
+
+import memkit
 
 START = 4096
 
@@ -43,6 +44,6 @@ def lightning(trial):
     memkit.release()
     trainer = Trainer(accelerator="cpu", logger=False, enable_checkpointing=False, enable_progress_bar=False)
     size = Tuner(trainer).scale_batch_size(
-        Module(), "binsearch", steps_per_trial=1, init_val=START, margin=0, max_val=1 << 20
+        Module(), mode="binsearch", steps_per_trial=1, init_val=START, margin=0, max_val=1 << 20
     )
     return "Lightning", size, len(outcomes), outcomes.count(False)

@@ -12,14 +12,15 @@ from rig import Machine
 
 
 def seconds(*command, repeats=7, environment=None):
-    """The median wall time of a command, after one run to warm the caches."""
+    """The median wall time of a command, after one run to warm the caches if it is repeated."""
 
     def once():
         start = time.perf_counter()
-        subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=environment)
+        subprocess.run(list(map(str, command)), capture_output=True, env=environment)
         return time.perf_counter() - start
 
-    once()
+    if repeats > 1:
+        once()
     return statistics.median(once() for _ in range(repeats))
 
 

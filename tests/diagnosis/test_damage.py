@@ -96,7 +96,7 @@ def test_a_cut_off_or_repeated_message_never_raises(sample, data):
     "unit", ["1", " ", "[", "\\", "*", "<", "(", "\x1b]", "> ", "CUDA error ", "Limit: ", 'File "']
 )
 def test_a_long_run_of_one_thing_does_not_stall(unit):
-    assert memkit.diagnose("\n".join(SAMPLES[:1] + [unit * (300_000 // len(unit))] + SAMPLES))
+    assert memkit.diagnose("\n".join([*SAMPLES[:1], unit * (300000 // len(unit)), *SAMPLES]))
 
 
 def test_a_size_cut_before_its_unit_is_unknown():

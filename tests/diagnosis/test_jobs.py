@@ -72,13 +72,15 @@ def test_the_log_of_a_real_torchrun(simulated, failing):
         dist.init_process_group("gloo")
         rank = dist.get_rank()
         dist.barrier()
-        kept = [load("torch").empty(5 << 30, dtype=load("torch").uint8, device=rank) for _ in range(1 + (rank in {failing}))]
+        kept = [
+            load("torch").empty(5 << 30, dtype=load("torch").uint8, device=rank) for _ in range(1 + (rank in {failing}))
+        ]
         dist.barrier()
     """)
     log = machine.command(*TORCHRUN, "--monitor-interval=3", script, status=1).stderr
     (diagnosis,) = memkit.scan(log)
     assert (diagnosis.cause, list(diagnosis.failure.ranks)) == ("working_set", failing)
-    assert diagnosis.failure.location.endswith("train.py:6")
+    assert diagnosis.failure.location.endswith("train.py:7")
 
 
 @pytest.mark.tensorflow

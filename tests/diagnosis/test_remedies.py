@@ -101,7 +101,9 @@ def test_the_remedies_for_torchs_activations(simulated):
     result = simulated(2048).run("""
         import torch, torch.utils.checkpoint
         from torch import nn
-        model = nn.Sequential(*(nn.Sequential(*(nn.Sequential(nn.Linear(256, 256), nn.GELU()) for _ in range(4))) for _ in range(8))).cuda()
+        model = nn.Sequential(
+            *(nn.Sequential(*(nn.Sequential(nn.Linear(256, 256), nn.GELU()) for _ in range(4))) for _ in range(8))
+        ).cuda()
         batch = torch.empty(32768, 256, device="cuda")
         def loss_function(piece):
             return model(piece).float().mean()
@@ -125,7 +127,17 @@ def test_the_remedies_for_torchs_weights_data_and_leaks(simulated):
     result = simulated(2048).run("""
         import torch
         def train(width, code=""):
-            scope = {"torch": torch, "model": torch.nn.Sequential(*(torch.nn.Linear(width, 2048, device="cuda") if index == 0 else torch.nn.Linear(2048, 2048, device="cuda") for index in range(width // 64)))}
+            scope = {
+                "torch": torch,
+                "model": torch.nn.Sequential(
+                    *(
+                        torch.nn.Linear(width, 2048, device="cuda")
+                        if index == 0
+                        else torch.nn.Linear(2048, 2048, device="cuda")
+                        for index in range(width // 64)
+                    )
+                ),
+            }
             scope["optimizer"] = torch.optim.Adam(scope["model"].parameters())
             exec(code, scope)
             scope["model"](torch.empty(2, width, device="cuda")).sum().backward()

@@ -46,7 +46,9 @@ def test_a_refused_call_leaves_the_last_limit_in_force(simulated):
     result = simulated(8192, 8192).run("""
         memkit.limit(0.5)
         before = dict(os.environ)
-        tell(large=attempt(memkit.limit, max_memory="9GiB", devices=[1]), unknown=attempt(memkit.limit, 0.1, devices=[2]))
+        tell(
+            large=attempt(memkit.limit, max_memory="9GiB", devices=[1]), unknown=attempt(memkit.limit, 0.1, devices=[2])
+        )
         tell(unchanged=before == dict(os.environ), filled=fill("torch"))
     """)
     assert "has only 8.00 GiB" in result["large"]

@@ -39,7 +39,11 @@ def test_the_classic_recipe_shows_one_card_and_takes_half_as_needed(simulated, f
         module = load({framework!r})
         small = allocate({framework!r}, 0.0001)
         tell(small=held(1), filled=fill({framework!r}), held=[held(0), held(1)])
-        tell(count=module.cuda.device_count() if {framework!r} == "torch" else len(module.config.list_physical_devices("GPU")))
+        tell(
+            count=module.cuda.device_count()
+            if {framework!r} == "torch"
+            else len(module.config.list_physical_devices("GPU"))
+        )
     """)
     assert result["count"] == 1
     assert result["small"] < CONTEXT
@@ -97,7 +101,11 @@ def test_torch_keeps_its_allocator_settings_under_the_cap(gpu, setting):
     result = gpu.run(
         """
         memkit.limit(fraction=0.5)
-        tell(filled=fill("torch"), diagnosis=failure_of(allocate, "torch", 1), setting=os.environ["PYTORCH_CUDA_ALLOC_CONF"])
+        tell(
+            filled=fill("torch"),
+            diagnosis=failure_of(allocate, "torch", 1),
+            setting=os.environ["PYTORCH_CUDA_ALLOC_CONF"],
+        )
         """,
         PYTORCH_CUDA_ALLOC_CONF=setting,
     )

@@ -97,7 +97,13 @@ def test_after_the_start_only_the_same_limit_is_accepted(gpu):
         memkit.limit(0.5, grow=False)
         allocate("tensorflow", 0.0001)
         tell(reserved=held(), same=memkit.limit(0.5, grow=False), lifted=memkit.limit())
-        tell(changed=[attempt(memkit.limit, 0.25, grow=False), attempt(memkit.limit, 0.8, grow=False), attempt(memkit.limit, 0.5)])
+        tell(
+            changed=[
+                attempt(memkit.limit, 0.25, grow=False),
+                attempt(memkit.limit, 0.8, grow=False),
+                attempt(memkit.limit, 0.5),
+            ]
+        )
     """)
     assert 3.9 < result["reserved"] < 4.4
     for limits in (result["same"], result["lifted"]):

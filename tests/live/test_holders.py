@@ -20,7 +20,9 @@ def test_a_transformer_with_adamw_that_fails_in_its_forward_pass(simulated):
     result = simulated(4096).run("""
         import torch
         layer = torch.nn.TransformerEncoderLayer(512, 8, 2048, batch_first=True)
-        model = torch.nn.ModuleDict({"embed": torch.nn.Embedding(30000, 512), "encoder": torch.nn.TransformerEncoder(layer, 6)}).cuda()
+        model = torch.nn.ModuleDict(
+            {"embed": torch.nn.Embedding(30000, 512), "encoder": torch.nn.TransformerEncoder(layer, 6)}
+        ).cuda()
         optimizer = torch.optim.AdamW(model.parameters())
         def step(rows):
             model.encoder(model.embed(torch.zeros(rows, 128, dtype=torch.long, device="cuda"))).sum().backward()
@@ -33,7 +35,9 @@ def test_a_transformer_with_adamw_that_fails_in_its_forward_pass(simulated):
             before = torch.cuda.memory_stats()["allocation.all.allocated"]
             diagnosis = memkit.diagnose(error)
             tell(allocations=torch.cuda.memory_stats()["allocation.all.allocated"] - before)
-        tell(diagnosis=diagnosis, weights=sum(p.nbytes for p in model.parameters()), after=torch.cuda.memory_allocated())
+        tell(
+            diagnosis=diagnosis, weights=sum(p.nbytes for p in model.parameters()), after=torch.cuda.memory_allocated()
+        )
     """)
     holders, weights = result["diagnosis"]["holders"], result["weights"]
     sizes = totals(holders)
@@ -53,10 +57,18 @@ def test_a_keras_model_with_adam(simulated):
     result = simulated(4096).run("""
         tf = load("tensorflow")
         import keras, numpy
-        model = keras.Sequential([keras.Input([1024]), *(keras.layers.Dense(2048, "relu", name=f"layer{i}") for i in range(6)), keras.layers.Dense(1)])
+        model = keras.Sequential(
+            [
+                keras.Input([1024]),
+                *(keras.layers.Dense(2048, "relu", name=f"layer{i}") for i in range(6)),
+                keras.layers.Dense(1),
+            ]
+        )
         model.compile("adam", "mse", jit_compile=False)
         def fit(rows):
-            model.fit(tf.data.Dataset.from_tensors((numpy.ones([rows, 1024], "f"), numpy.ones([rows, 1], "f"))), verbose=0)
+            model.fit(
+                tf.data.Dataset.from_tensors((numpy.ones([rows, 1024], "f"), numpy.ones([rows, 1], "f"))), verbose=0
+            )
         fit(8)
         tell(diagnosis=failure_of(fit, 50_000), weights=4 * model.count_params())
     """)
@@ -100,7 +112,11 @@ def test_what_autograd_saved_is_found_without_unpacking_it(gpu):
             return x.exp().exp()
         checkpointed = torch.utils.checkpoint.checkpoint(block, weight, use_reentrant=False)
         odd = [torch.eye(2).to_sparse(), torch.ones(2, device="meta"), torch.nn.LazyLinear(2)]
-        tell(holders=failure_of(allocate, "torch", 9).holders, calls=len(calls), sees=hasattr(torch._C._autograd.SavedTensor, "data"))
+        tell(
+            holders=failure_of(allocate, "torch", 9).holders,
+            calls=len(calls),
+            sees=hasattr(torch._C._autograd.SavedTensor, "data"),
+        )
     """)
     assert result["calls"] == 1
     largest = result["holders"][0]

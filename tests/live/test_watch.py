@@ -31,7 +31,9 @@ def test_a_growing_list_is_a_leak_and_healthy_loops_are_not(gpu, framework):
             loop(30, lambda step: 0.01 * (step + 1), last(1)).leak,
             *(loop(steps, lambda step: random.uniform(0.01, 0.5), last(1)).leak for steps in range(6, 40)),
         ])
-        tell(failure=failure_of(loop, 1000, lambda step: 0.25, list), unrelated=failure_of(allocate, {framework!r}, 7.9))
+        tell(
+            failure=failure_of(loop, 1000, lambda step: 0.25, list), unrelated=failure_of(allocate, {framework!r}, 7.9)
+        )
     """)
     growth = result["leak"]["growth"]
     assert (growth["is_leak"], growth["holders"][0]["name"]) == (True, "outputs")
@@ -50,7 +52,11 @@ def test_the_frameworks_peak_counter_is_read_and_left_alone(gpu, framework):
             for size in (0.1, 2, 0.1):
                 allocate({framework!r}, size)
                 watch.step()
-        tell(peak=watch.report().peak_bytes, counter=memkit.usage().devices[0].allocators[{framework!r}].peak_bytes, eighth=eighth())
+        tell(
+            peak=watch.report().peak_bytes,
+            counter=memkit.usage().devices[0].allocators[{framework!r}].peak_bytes,
+            eighth=eighth(),
+        )
     """)
     assert result["peak"] == result["counter"] == pytest.approx(2 * result["eighth"], rel=0.01)
 

@@ -83,7 +83,9 @@ def test_register_adds_a_backend_and_refuses_a_bad_one(cpu):
         from memkit.plugins import Format
         class Mine:
             name, module, contract = "mine", None, 1
-            formats = [Format(name="mine", pattern="no room for {requested}", keywords="no room", sample="no room for 1 GiB")]
+            formats = [
+                Format(name="mine", pattern="no room for {requested}", keywords="no room", sample="no room for 1 GiB")
+            ]
         memkit.register(Mine())
         tell(size=memkit.diagnose("no room for 2 KiB").failure.requested_bytes, twice=attempt(memkit.register, Mine()))
     """)

@@ -127,7 +127,13 @@ def test_ranks_that_split_differently_end_with_the_weights_of_the_unsplit_run(cp
         loss_function(mine).backward()
         tell(rank=rank, name="afterwards", error=float(model.module[0].weight.grad.sum()))
         from torch.distributed.fsdp import FullyShardedDataParallel
-        tell(rank=rank, name="sharded", error=attempt(memkit.accumulate, FullyShardedDataParallel(nn.Linear(2, 2), device_id=torch.device("cpu")), broken))
+        tell(
+            rank=rank,
+            name="sharded",
+            error=attempt(
+                memkit.accumulate, FullyShardedDataParallel(nn.Linear(2, 2), device_id=torch.device("cpu")), broken
+            ),
+        )
         torch.distributed.destroy_process_group()
     """)
     told = {
@@ -148,7 +154,9 @@ def test_tensorflow_matches_the_unsplit_step(cpu):
         tf = load("tensorflow")
         import keras, numpy
         keras.utils.set_random_seed(0)
-        model = keras.Sequential([keras.layers.Embedding(50, 4), keras.layers.Dense(8192, "tanh"), keras.layers.Dense(3)])
+        model = keras.Sequential(
+            [keras.layers.Embedding(50, 4), keras.layers.Dense(8192, "tanh"), keras.layers.Dense(3)]
+        )
         x, y = numpy.random.randint(50, size=4001), numpy.random.randint(3, size=4001)
         mask = (numpy.random.rand(4001) < 0.7).astype("f") * (numpy.arange(4001) > 1500)
         batch, sizes = {"x": x, "y": y, "mask": mask.astype("f")}, []
@@ -159,11 +167,16 @@ def test_tensorflow_matches_the_unsplit_step(cpu):
         with tf.GradientTape() as tape:
             expected = loss_function(batch)
         whole = tape.gradient(expected, model.trainable_variables)
-        step = memkit.accumulate(model, loss_function, weight=lambda piece: piece["mask"].sum(), scale=lambda loss: loss * 8)
+        step = memkit.accumulate(
+            model, loss_function, weight=lambda piece: piece["mask"].sum(), scale=lambda loss: loss * 8
+        )
         ballast = [tf.ones([4 << 20]) for _ in range(20)]
         loss, gradients = step(batch)
         dense = tf.convert_to_tensor
-        errors = [abs(loss - expected), *(tf.reduce_max(abs(dense(a) / 8 - dense(b))) for a, b in zip(gradients, whole, strict=True))]
+        errors = [
+            abs(loss - expected),
+            *(tf.reduce_max(abs(dense(a) / 8 - dense(b))) for a, b in zip(gradients, whole, strict=True)),
+        ]
         tell(error=float(max(errors)), sizes=sizes, traced=attempt(tf.function(step), batch))
     """
     result = cpu.run(program, **TENSORFLOW_HOST_CAP)

@@ -107,7 +107,11 @@ def test_inference_under_a_real_cap_gives_the_same_numbers(cpu, framework):
         cap_host(150)
         found = memkit.chunked(predict)(x)["y"]
         cap_host(None)
-        tell(error=float(abs(numpy.array(found) - numpy.array(expected)).max()), sizes=sizes, kind=type(found) is type(expected))
+        tell(
+            error=float(abs(numpy.array(found) - numpy.array(expected)).max()),
+            sizes=sizes,
+            kind=type(found) is type(expected),
+        )
     """)
     assert result["error"] < 1e-3
     assert (result["sizes"][-1] < 1500, result["kind"]) == (True, True)

@@ -68,7 +68,10 @@ def test_the_search_comes_near_the_true_maximum_in_few_trials(simulated, framewo
         from benchmarks import models
         trial, outcomes = models.TRIALS[{framework!r}]["conv"](), []
         size = memkit.find_batch_size(models.counted(trial, outcomes), margin=0)
-        tell(outcomes=outcomes, too_large=failure_of(trial, int(size / {0.95 if framework == "torch" else 0.9}) + 1) is not None)
+        tell(
+            outcomes=outcomes,
+            too_large=failure_of(trial, int(size / {0.95 if framework == "torch" else 0.9}) + 1) is not None,
+        )
         os._exit(0)
     """)
     assert len(result["outcomes"]) <= 9

@@ -40,7 +40,9 @@ FAULTS = """
     from memkit.plugins import Format
     from memkit.testing import BackendSuite
 
-    good = Format(name="x", pattern="pool dry", details="wanted {requested}", keywords="dry", sample="pool dry: wanted 1 GiB")
+    good = Format(
+        name="x", pattern="pool dry", details="wanted {requested}", keywords="dry", sample="pool dry: wanted 1 GiB"
+    )
 
     def suite(label, **members):
         members = {"name": "faulty", "module": "colorsys", "contract": 1} | members

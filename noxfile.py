@@ -1,0 +1,71 @@
+"""``nox`` runs lint, typing, docs and tests. The sessions ``oldest``, ``pythons`` and ``benchmarks`` run on request."""
+
+import shutil
+import sys
+
+import nox
+
+nox.options.sessions = ["lint", "typing", "docs", "tests"]
+nox.options.default_venv_backend = "virtualenv"
+nox.options.reuse_existing_virtualenvs = True
+
+PYTEST = ["pytest", "pytest-xdist", "hypothesis", "packaging"]
+NOTEBOOK = ["ipykernel", "jupyter_client"]
+FRAMEWORKS = ["torch==2.14.1", "tensorflow==2.22.0"]
+# XLA compiles with ptxas and libdevice, which a machine without the CUDA toolkit gets from the last two.
+JAX = ["jax[cuda13-local]==0.10.2", "nvidia-cuda-nvcc==13.0.88", "nvidia-nvvm==13.0.88"]
+OLDEST = {"torch": ["torch==2.4.0", "numpy"], "tensorflow": ["tensorflow==2.16.1"]}
+
+
+def pytest(session, *arguments, **options):
+    # The simulator gives each test cards of its own; a real card takes one test at a time.
+    workers = "0" if shutil.which("nvidia-smi") else "auto"
+    session.run("pytest", "-n", workers, *arguments, *session.posargs, **options)
+
+
+@nox.session
+def lint(session):
+    session.install("ruff==0.17.8")
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+
+
+@nox.session
+def typing(session):
+    session.install("-e", ".[testing]", "mypy", "types-psutil")
+    session.run("mypy")
+
+
+@nox.session
+def docs(session):
+    """Builds the manual. Its examples need the frameworks, so the tests run them."""
+    session.install("-e", ".[testing]", "sphinx", "myst-parser", "furo")
+    session.run("sphinx-build", "-q", "-E", "-W", "--keep-going", "docs", "docs/_build")
+
+
+@nox.session
+def tests(session):
+    session.install("-e", ".", *PYTEST, *NOTEBOOK, "mypy", *FRAMEWORKS, *(JAX if sys.platform == "linux" else ["jax"]))
+    pytest(session)
+
+
+@nox.session(python="3.10")
+@nox.parametrize("framework", list(OLDEST), ids=list(OLDEST))
+def oldest(session, framework):
+    """The oldest supported version of a framework. The simulator is built from the newest, so run ``tests`` first."""
+    session.install("-e", ".", *PYTEST, *NOTEBOOK, *OLDEST[framework])
+    library = session.run(".nox/tests/bin/python", "tests/gpusim", "--build", external=True, silent=True)
+    pytest(session, "-m", f"{framework} and not packaging", env={"GPUSIM_LIBRARY": library.strip()})
+
+
+@nox.session(python=["3.10", "3.12", "3.13"])
+def pythons(session):
+    """All that needs no framework, on the other supported Pythons."""
+    session.install("-e", ".", *PYTEST, "numpy")
+    pytest(session, "-m", "not packaging")
+
+
+@nox.session
+def benchmarks(session):
+    session.install("-e", ".", *FRAMEWORKS, *JAX[1:], "accelerate==1.16.0", "lightning==2.6.6")
+    session.run("python", "tests/benchmarks", *session.posargs)
