@@ -40,7 +40,7 @@ def _in_context(failure: Failure, excerpt: Excerpt) -> Failure:
     operation = node[1] if node else (op[1] or op[2]) if op else None
     defined = _DEFINED_AT.search(nearby, node.start(), node.end() + 300) if node else None
     location = defined[1].replace("\n", "") if defined and not is_library_file(defined[1]) else None
-    frames = excerpt.before[max(excerpt.before.rfind("Traceback (most"), 0) :][-_NEARBY:]
+    frames = excerpt.traceback[-_NEARBY:]
     stage = next((name for name, pattern in _STAGES if pattern.search(f"{operation}\n{frames}")), None)
     failure = evolve(failure, operation=operation, location=location, stage=stage)  # type: ignore[arg-type]
     failure = evolve(failure, eager=bool(op) and not node and "__inference" not in (operation or ""))

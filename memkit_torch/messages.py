@@ -90,8 +90,8 @@ def _processes(excerpt: Excerpt, pool: Allocator) -> tuple[Process, ...]:
 
 def _in_context(failure: Failure, excerpt: Excerpt) -> Failure:
     """Add what the frames above the message show."""
-    frames = excerpt.before[max(excerpt.before.rfind("Traceback (most"), 0) :]
-    stage = next((name for name, pattern in _STAGES if pattern.search(frames[-1500:])), None)
+    frames = excerpt.traceback[-1500:]
+    stage = next((name for name, pattern in _STAGES if pattern.search(frames)), None)
     settings = [name for name, pattern in _SETTINGS.items() if pattern.search(excerpt.before)]
     if settings:
         failure = with_allocator(failure, settings=(*(failure.allocator or Allocator()).settings, *settings))

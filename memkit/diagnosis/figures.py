@@ -10,6 +10,14 @@ CONTEXT_ALLOWANCE = GIB
 _ROUNDING = 0.01
 
 
+def capacity(pool: Allocator, device: Device) -> int | None:
+    """The most that a pool could be as things stand."""
+    held = pool.allocated_bytes if pool.reserved_bytes is None else pool.reserved_bytes
+    reachable = None if device.free_bytes is None or held is None else held + device.free_bytes
+    limit = pool.limit_bytes if pool.limit_kind in ("pool", None) else None
+    return min((bound for bound in (reachable, device.total_bytes, limit) if bound is not None), default=None)
+
+
 class Figures:
     def __init__(self, failure: Failure, scene: Scene) -> None:
         self.failure, self.scene = failure, scene
@@ -25,19 +33,12 @@ class Figures:
         """A limit that somebody chose."""
         self.ceiling = None if self.pool.limit_kind else limit or None
         """A limit that the framework set itself, from what was free."""
+        self.capacity = capacity(self.pool, self.device)
 
     @property
     def need(self) -> int | None:
         """Live tensors plus the request."""
         return None if self.live is None or self.request is None else self.live + self.request
-
-    @property
-    def capacity(self) -> int | None:
-        """The most that the pool could be as things stand."""
-        reachable = None if self.free is None or self.held is None else self.held + self.free
-        pool_cap = self.cap if self.pool.limit_kind == "pool" else None
-        bounds = (reachable, self.total, self.ceiling, pool_cap)
-        return min((bound for bound in bounds if bound is not None), default=None)
 
     @property
     def missing(self) -> int | None:

@@ -81,12 +81,13 @@ class _Reader:
             if match.start < covered:
                 continue
             before = self._text[max(last_error, match.start - BEFORE) : match.start]
+            excerpt = Excerpt(fields=match.fields, before=before, text=self._text[match.start : match.limit])
             with guarded(match.backend, f"read its format {match.format.name!r}"):
-                if failure := self._failure(match, before):
+                if failure := self._failure(match, excerpt):
                     covered = match.end
                     last_error = match.end if match.format.role == "error" else last_error
                     if (line := self._passage.line_at(match.start)).owned:
-                        frame = _user_frame(before) if match.format.role == "error" else None
+                        frame = _user_frame(excerpt.traceback) if match.format.role == "error" else None
                         yield Sighting(failure, match.format, match.backend, line, frame, self._survived(match))
 
     def _matches(self, formats: list[tuple[str, Format]]) -> Iterator[_Match]:
@@ -103,11 +104,10 @@ class _Reader:
                             fields, end = fields_of(detail) | fields, max(end, detail.end())
                     yield _Match(head.start(), end, limit, fields, form, backend)
 
-    def _failure(self, match: _Match, before: str) -> Failure | None:
+    def _failure(self, match: _Match, excerpt: Excerpt) -> Failure | None:
         message = self._text[match.start : match.end][:_MESSAGE_KEPT].replace("\n", " ").strip()
         failure: Failure | None = with_fields(match.format.facts, match.fields, message, match.format.name)
         if failure and match.format.refine:
-            excerpt = Excerpt(fields=match.fields, before=before, text=self._text[match.start : match.limit])
             failure = expect(match.format.refine(failure, excerpt), Failure | None)
         if failure and failure.requested_bytes is None and failure.tensor:
             failure = evolve(failure, requested_bytes=failure.tensor.bytes)
@@ -140,8 +140,7 @@ def _precedence(match: _Match) -> tuple[int, int, bool]:
     return match.start, -match.end, match.format.facts.framework is None
 
 
-def _user_frame(before: str) -> str | None:
-    traceback = before[max(before.rfind("Traceback (most"), 0) :]
+def _user_frame(traceback: str) -> str | None:
     frames = list(_FRAME.finditer(traceback))
     if frames and len(traceback) - frames[-1].end() <= _FRAME_GAP:
         for frame in reversed(frames):

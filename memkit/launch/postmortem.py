@@ -4,6 +4,8 @@ import signal
 from contextlib import suppress
 from pathlib import Path
 
+from attrs import evolve
+
 from memkit.cli.output import complain
 from memkit.model import Allocator, Diagnosis, Failure, format_size
 from memkit.probes import cgroup, cuda, nvml
@@ -58,10 +60,12 @@ class Monitor:
             now is not None and now > (then or 0) for now, then in zip(self._count_kills(), self._kills, strict=True)
         )
         told = diagnose(last_words or "")
-        if number == _KILL or ours:
+        if number == _KILL:
             failure = self._killed(ours, anyones)
         elif told and (number in (signal.SIGABRT, signal.SIGSEGV, _BUS) or not told.failure.certain):
             return told
+        elif ours:  # a worker may have been the victim, or a stranger in the same cgroup
+            failure = evolve(self._killed(ours, anyones), certain=False)
         elif number == signal.SIGABRT and self._was_tight:
             failure = Failure(framework="os", memory="host", certain=False, message="SIGABRT with RAM nearly full")
         else:

@@ -5,11 +5,11 @@ import math
 from attrs import evolve
 
 from memkit.diagnosis import exceptions
+from memkit.diagnosis.figures import capacity
 from memkit.diagnosis.incidents import filled
 from memkit.diagnosis.scene import Scene
 from memkit.limits.coordinator import coordinator
 from memkit.live.holders import census, holders
-from memkit.live.pools import capacity
 from memkit.live.usage import device_of, device_usage
 from memkit.live.watch import growth_before
 from memkit.model import Allocator, Device, DeviceUsage, Failure, format_size
@@ -70,7 +70,7 @@ def _with_figures(failure: Failure, card: DeviceUsage, pool: Allocator | None) -
     notes: tuple[str, ...] = ()
     is_stated = failure.allocator is not None and failure.allocator.allocated_bytes is not None
     if pool and not is_stated and not failure.eager and pool.peak_bytes and pool.allocated_bytes is not None:
-        room = (capacity(pool, card.device.free_bytes) or 0) - pool.allocated_bytes
+        room = (capacity(pool, card.device) or 0) - pool.allocated_bytes
         if pool.peak_bytes > pool.allocated_bytes * 1.01 and (failure.requested_bytes or 0) <= room:
             # A graph frees its intermediate results before the exception arrives.
             notes = (f"Only {format_size(pool.allocated_bytes)} is still live, so the pool's peak is used instead.",)

@@ -51,10 +51,3 @@ def release_caches() -> list[str]:
             if note := expect(releaser.release(), str | None):
                 notes.append(note)
     return notes
-
-
-def capacity(pool: Allocator, free: int | None) -> int | None:
-    """The most that a pool could be as things stand."""
-    held = pool.reserved_bytes if pool.reserved_bytes is not None else pool.allocated_bytes
-    bounds = (pool.limit_bytes, None if free is None or held is None else held + free)
-    return min((bound for bound in bounds if bound is not None), default=None)

@@ -12,8 +12,9 @@ from attrs import evolve
 
 from memkit.diagnosis import exceptions
 from memkit.diagnosis.api import diagnose
+from memkit.diagnosis.figures import capacity
 from memkit.live.holders import census, holders
-from memkit.live.pools import capacity, reported_pools
+from memkit.live.pools import reported_pools
 from memkit.live.report import Report
 from memkit.live.track import Track
 from memkit.live.usage import device_usage
@@ -131,7 +132,7 @@ class Watch:
         cards = [card for card in device_usage() if card.allocators]
         for card in cards:
             track, pool = self._track(card.device.index or 0), _together(list(card.allocators.values()))
-            track.device, track.capacity = card.device, capacity(pool, card.device.free_bytes)
+            track.device, track.capacity = card.device, capacity(pool, card.device)
             track.cap, track.inferred_pool = pool.limit_bytes if pool.limit_kind else None, pool.reserved_bytes
             if card.device.total_bytes and card.device.free_bytes is not None:
                 track.used = card.device.total_bytes - card.device.free_bytes

@@ -53,6 +53,11 @@ class Excerpt:
     text: str
     """The message and what follows it, up to the next message of the same format."""
 
+    @property
+    def traceback(self) -> str:
+        """The part of ``before`` from the start of its last traceback."""
+        return self.before[max(self.before.rfind("Traceback (most"), 0) :]
+
     def size(self, name: str) -> int | None:
         """The bytes in a placeholder, if it matched."""
         return _read_size(self.fields[name]) if name in self.fields else None

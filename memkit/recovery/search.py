@@ -4,7 +4,7 @@ import numbers
 import sys
 from collections.abc import Callable
 
-from memkit.live.pools import capacity
+from memkit.diagnosis.figures import capacity
 from memkit.live.usage import device_usage
 from memkit.model import format_size
 from memkit.plugins import ResetsPeaks
@@ -85,6 +85,6 @@ def _measure() -> Peak | None:
         for card in device_usage()
         for pool in card.allocators.values()
         if pool.peak_bytes and pool.allocated_bytes is not None and pool.peak_bytes > pool.allocated_bytes
-        if (room := capacity(pool, card.device.free_bytes))
+        if (room := capacity(pool, card.device))
     ]
     return max(peaks, key=lambda peak: peak.bytes / peak.capacity, default=None)

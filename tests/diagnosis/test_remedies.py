@@ -196,3 +196,39 @@ def test_raise_pinned_limit(gpu):
     diagnosis = gpu.run(program, TF_GPU_HOST_MEM_LIMIT_IN_MB="64")["diagnosis"]
     assert (diagnosis["cause"], diagnosis["failure"]["memory"]) == ("host_memory", "pinned")
     assert gpu.run(program, **exported(diagnosis["remedies"][0]["code"]))["diagnosis"] is None
+
+
+@pytest.mark.tensorflow
+def test_the_remedies_for_tensorflows_activations(simulated):
+    result = simulated(4096).run("""
+        tf = load("tensorflow")
+        def forward(rows, length, code=""):
+            exec(code, {"tf": tf})
+            layers = [tf.keras.layers.Dense(1024) for _ in range(6)]
+            with tf.GradientTape():
+                x = tf.ones([rows, length, 8])
+                for layer in layers:
+                    x = tf.nn.relu(layer(x))
+        single = failure_of(forward, 1, 200_000).remedies[0]
+        tell(smaller_input=[single.id, failure_of(forward, 1, 20_000)])
+        kept = allocate("tensorflow", 3)
+        first = failure_of(forward, 32, 1024).remedies[0]
+        del kept
+        tell(drop_holder=[first.id, failure_of(forward, 32, 1024)])
+        codes = {remedy.id: remedy.code for remedy in failure_of(forward, 100, 1024).remedies}
+        tell(mixed_precision=["mixed_precision", failure_of(forward, 100, 1024, codes["mixed_precision"])])
+    """)
+    assert result == {id_: [id_, None] for id_ in ("smaller_input", "drop_holder", "mixed_precision")}
+
+
+@pytest.mark.tensorflow
+def test_defragment_tensorflow_without_a_cap(simulated):
+    program = """
+        kept = [allocate("tensorflow", 0.7) for _ in range(8)]
+        del kept[::2]
+        tell(diagnosis=failure_of(allocate, "tensorflow", 2))
+    """
+    machine = simulated(8192)
+    diagnosis = machine.run(program)["diagnosis"]
+    assert diagnosis["cause"] == "fragmentation"
+    assert machine.run(program, **exported(diagnosis["remedies"][0]["code"]))["diagnosis"] is None

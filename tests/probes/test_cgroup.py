@@ -51,6 +51,7 @@ def test_a_kill_is_certain_only_if_the_count_rose(version_2, tmp_path):
     assert monitor.explain(-9, "").failure.certain is False
     assert monitor.explain(1, "") is None
     lay_out(tmp_path, {"fs/job/step/memory.events": "oom_kill 3\n"})
+    assert monitor.explain(1, "").failure.certain is False
     diagnosis = monitor.explain(137, "")
     assert (diagnosis.cause, diagnosis.confidence, diagnosis.failure.allocator.limit_bytes) == (
         "host_memory",
