@@ -98,6 +98,16 @@ def _with_config(constructor: Callable[..., None], replace: Callable[[Any], Any]
     return construct
 
 
+def answer_growth_calls_as_usual(grows: bool) -> None:
+    """With a cap, a repeated ``set_memory_growth`` would raise an error that the usual snippet does not expect."""
+
+    def set_memory_growth(device: Any, enable: bool) -> None:
+        if enable != grows:
+            raise RuntimeError("Memory growth cannot change once TensorFlow has started")
+
+    _context().set_memory_growth = set_memory_growth
+
+
 def listed_ceilings(config: Any) -> list[int]:
     """Make the GPU allocators with this config, unless they exist, and return their real limits."""
     _listing.active = True

@@ -98,6 +98,7 @@ def _configure_eager(share: Share) -> None:
         sizes = _within(caps[card] or _most_of(share, index), asked)
         config.set_logical_device_configuration(card, [config.LogicalDeviceConfiguration(size) for size in sizes])
         fixed_caps.setdefault(index, int(sum(sizes)) * _MIB)
+    internals.answer_growth_calls_as_usual(os.environ.get(_GROWTH) == "true")
 
 
 def _most_of(share: Share, index: int) -> int:

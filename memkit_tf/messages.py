@@ -42,6 +42,14 @@ def _in_context(failure: Failure, excerpt: Excerpt) -> Failure:
     location = defined[1].replace("\n", "") if defined and not is_library_file(defined[1]) else None
     frames = excerpt.traceback[-_NEARBY:]
     stage = next((name for name, pattern in _STAGES if pattern.search(f"{operation}\n{frames}")), None)
+    is_matrix = failure.tensor is not None and len(failure.tensor.shape or ()) == 2
+    if (
+        is_matrix
+        and not node
+        and "RandomUniform" in (operation or "")
+        and "ropout" not in frames + excerpt.before[-300:]
+    ):
+        stage = stage or "weights"  # Keras's default initialiser
     failure = evolve(failure, operation=operation, location=location, stage=stage)  # type: ignore[arg-type]
     failure = evolve(failure, eager=bool(op) and not node and "__inference" not in (operation or ""))
     if failure.memory is None:

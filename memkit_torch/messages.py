@@ -58,6 +58,7 @@ def _era(excerpt: Excerpt, kind: str) -> tuple[str, ...]:
     """Which knob against fragmentation this version has, and under which variable, as far as the message shows."""
     text = "".join(excerpt.text.split())
     settings = re.findall(r"PYTORCH_(?:[A-Z]{3,4}_)?ALLOC_CONF", text)[:1]
+    settings = settings or ([f"PYTORCH_{kind}_ALLOC_CONF"] if kind in ("NPU", "HIP") else [])
     if "butunallocatedmemoryislarge" in text or "reservedmemoryis>" in text:
         settings.append("hint")
     elif kind == "CUDA" and "totalcapacityof" in text and re.search(r"but\s?unallocated\.(?!\s?I)", excerpt.text):
@@ -114,6 +115,12 @@ def _metal(failure: Failure, excerpt: Excerpt) -> Failure:
     return evolve(failure, device=Device(kind="mps", free_bytes=max(allowed - live - other, 0)), notes=(note,))
 
 
+def _taken_at_start(failure: Failure, excerpt: Excerpt) -> Failure:
+    free, total = (round(float(excerpt.fields[name]) * (1 << 30)) for name in ("left", "of"))
+    device = evolve(failure.device or Device(), total_bytes=total, free_bytes=free)
+    return evolve(failure, device=device, processes=(Process(bytes=max(total - free, 0), own=False),))
+
+
 def _thc(failure: Failure, excerpt: Excerpt) -> Failure:
     return evolve(failure, memory="pinned", device=None) if "HostAllocator" in excerpt.text[:400] else failure
 
@@ -130,7 +137,7 @@ FORMATS = (
         "8.00 GiB of which 1.00 GiB is free. Of the allocated memory 6.50 GiB is allocated by PyTorch, and 200.00 MiB "
         "is reserved by PyTorch but unallocated.",
         keywords=["of memory", "to allocate"],
-        pattern=r"(?P<kind>CUDA|HIP|XPU|NPU|MLU|MUSA) out of (?:the )?memory(?=[.!]|,? Tried|\n|$|['\")])",
+        pattern=r"(?P<kind>CUDA|HIP|XPU|NPU|MLU|MUSA) out of (?:the )?memory(?=[.!]|,? Tried| occurred| when |\n|$|['\")])",
         details=_FIGURES,
         facts=_DEVICE,
         refine=_caching_allocator,
@@ -264,13 +271,32 @@ FORMATS = (
         name="vllm-cache",
         versions="vLLM",
         sample="ValueError: No available memory for the cache blocks.",
-        keywords=["cache blocks", "KV cache", "on startup"],
+        keywords=["cache blocks", "KV cache"],
         pattern=r"""
             No available memory for the cache blocks|larger than the available KV cache memory
             |larger than the maximum number of tokens that can be stored in KV cache
-            |Free memory on device [^\n]{0,60}?on startup is less than desired
         """,
         facts=_DEVICE,
+    ),
+    Format(
+        name="vllm-start",
+        versions="vLLM 0.9 and later",
+        sample="ValueError: Free memory on device cuda:0 (5.00/80.00 GiB) on startup is less than desired",
+        keywords="on startup is",
+        pattern=r"""
+            Free memory on device (?:cuda:{index} )?\((?P<left>\d{1,4}\.?\d*)/(?P<of>\d{1,4}\.?\d*) GiB\)
+            \s?on startup is less
+        """,
+        facts=_DEVICE,
+        refine=_taken_at_start,
+    ),
+    Format(
+        name="metal-command-buffer",
+        versions="PyTorch 1.12 and later",
+        sample="Insufficient Memory (00000008:kIOGPUCommandBufferCallbackErrorOutOfMemory)",
+        keywords="CallbackErrorOut",
+        pattern=r"kIOGPU Command Buffer Callback Error Out Of Memory",
+        facts=Failure(memory="device", device=Device(kind="mps")),
     ),
     Format(
         name="torch-cpu",

@@ -32,8 +32,10 @@ def _allocator(case: Case) -> Iterator[Remedy]:
     if pool and pool.limit_kind == "pool" and "memkit" not in settings:
         text = "Raise the fraction given to set_per_process_memory_fraction or memkit.limit: the device has room."
         yield Remedy("raise_limit", text)
+    if case.failure.format == "vllm-start":
+        yield Remedy("share_device", "Lower vLLM's gpu_memory_utilization to the part that is free.", "nvidia-smi")
     if case.failure.format == "vllm-cache":
-        yield Remedy("vllm_cache", "Lower vLLM's max_model_len, or match gpu_memory_utilization to what is free.")
+        yield Remedy("vllm_cache", "Raise vLLM's gpu_memory_utilization, or lower its max_model_len.")
 
 
 def _training(case: Case) -> Iterator[Remedy]:
@@ -53,6 +55,8 @@ def _training(case: Case) -> Iterator[Remedy]:
 def _host(case: Case) -> Iterator[Remedy]:
     loader = "loader = torch.utils.data.DataLoader(dataset, {})"
     yield Remedy("less_pinned", "Stop pinning batches, or prefetch fewer.", loader.format("pin_memory=False"))
+    if case.failure.format == "torch-windows-mapping":
+        yield Remedy("paging_file", "Enlarge the Windows paging file, or use fewer DataLoader workers.")
     if case.failure.format == "torch-worker-killed":
         text = "Use fewer DataLoader workers: each grows its own copy of the data set's Python objects."
         yield Remedy("fewer_loader_workers", text, loader.format("num_workers=0"))

@@ -7,6 +7,7 @@ import pytest
 from rig import MEMKIT, ROOT
 
 from memkit.diagnosis.remedies import STOCK_IDS
+from memkit.diagnosis.sightings import known_formats
 from memkit.model import Cause
 
 
@@ -29,6 +30,12 @@ def test_the_readme_shows_the_real_diagnosis(cpu):
     assert cpu.command(*MEMKIT, "diagnose", "docs/examples/torch-oom.log").stdout in (ROOT / "README.md").read_text(
         "utf-8"
     )
+
+
+def test_the_manual_lists_every_format():
+    page = (ROOT / "docs/formats.md").read_text("utf-8")
+    rows = [f"| `{form.name}` | {form.versions} |" for _, form in known_formats() if form.role != "signature"]
+    assert [row for row in rows if row not in page] == []
 
 
 def test_the_manual_lists_every_cause_and_remedy():

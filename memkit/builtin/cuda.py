@@ -28,10 +28,11 @@ class CudaBackend:
             name="cuda-runtime",
             versions="CUDA and HIP",
             sample="RuntimeError: CUDA error: out of memory",
-            keywords=["of memory", "ERROR_OUT_OF_MEMORY", "MemoryAlloc", "ErrorOutOfMemory"],
+            keywords=["of memory", "ERROR_OUT_OF_MEMORY", "MemoryAlloc", "ErrorOutOfMemory", "bad_alloc"],
             pattern=r"""
-                (?:CUDA|[Cc]uda|HIP|hip|MUSA) (?:[Rr]untime )?(?:[Ee]rror|[Ff]ailure|failed|call)
-                [^\n]{0,60}?out of memory
+                (?:CUDA|[Cc]uda|HIP|hip|MUSA) (?:[Rr]untime |driver |Malloc\w{0,10} )?
+                (?:[Ee]rror|[Ff]ailure|failed|call)[^\n]{0,60}?out of memory(?: ; GPU={index})?
+                |Error \[(?:CUDA|HIP)\]: [^\n]{0,30}?out of memory|bad_alloc: out_of_memory
                 |CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|hipErrorOutOfMemory|hipErrorMemoryAllocation
             """,
             facts=_OUTSIDE,
@@ -109,10 +110,18 @@ class CudaBackend:
             name="cuda-other-error",
             role="lookalike",
             sample="RuntimeError: CUDA error: device-side assert triggered",
-            keywords=["assert triggered", "], thread: [", "illegal memory", "Loaded runtime", "is insufficient"],
+            keywords=[
+                "assert triggered",
+                "], thread: [",
+                "illegal memory",
+                "Loaded runtime",
+                "is insufficient",
+                "library 'libcu",
+            ],
             pattern=r"""
                 device-side assert triggered|\], thread: \[\d+,\d+,\d+\] Assertion|an illegal memory access
                 |Loaded runtime CuDNN library|driver version is insufficient
+                |Could not load (?:dynamic )?library '?libcu(?:dnn|blas)
             """,
             facts=Failure(memory="device"),
         ),

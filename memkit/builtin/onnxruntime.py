@@ -35,6 +35,14 @@ class OnnxRuntimeBackend:
             facts=Failure(framework="onnxruntime"),
             refine=_refine,
         ),
+        Format(
+            name="onnxruntime-signature",
+            role="signature",
+            sample="[ONNXRuntimeError] : 1 : FAIL",
+            keywords=["ONNXRuntime", "onnxruntime"],
+            pattern=r"ONNXRuntime Error|onnxruntime[:./\\]",
+            facts=Failure(framework="onnxruntime"),
+        ),
     )
 
     def advise(self, case: Case) -> Advice:

@@ -13,7 +13,14 @@ _SOURCE_CODE = re.compile(r"(?:except|raise|class|isinstance)\b[^\n:]{0,80}$")
 
 
 def _unless_source_code(failure: Failure, excerpt: Excerpt) -> Failure | None:
-    return None if _SOURCE_CODE.search(excerpt.before[-100:]) else failure
+    return None if _SOURCE_CODE.search(excerpt.before[-100:]) else _unless_about_a_device(failure, excerpt)
+
+
+def _unless_about_a_device(failure: Failure, excerpt: Excerpt) -> Failure | None:
+    """RMM and Thrust raise these types for device memory, and cffi for a security policy."""
+    return (
+        None if re.match(r"[^\n]{0,60}(?:out_of_memory|cudaError|CUDA error|write\+execute)", excerpt.text) else failure
+    )
 
 
 def _kernel(failure: Failure, excerpt: Excerpt) -> Failure:
@@ -58,6 +65,7 @@ class OsBackend:
                 |Insufficient memory\) Failed to allocate {requested}
             """,
             facts=_HOST,
+            refine=_unless_about_a_device,
         ),
         Format(
             name="windows-commit",
@@ -95,6 +103,31 @@ class OsBackend:
             pattern=r"OOMKilled(?![\"']?[:=] [Ff]alse)",
             details=r"Limits:(?:(?!Requests)[\s\S]){0,200}?memory: {limit}",
             facts=_KILLED,
+        ),
+        Format(
+            name="host-eviction",
+            versions="Kubernetes and Colab",
+            sample="The node was low on resource: memory.",
+            keywords=["resource: memory", "available RAM"],
+            pattern=r"low on resource: memory|crashed after using all available RAM",
+            facts=_KILLED,
+        ),
+        Format(
+            name="ray-object-store",
+            versions="Ray",
+            sample="ObjectStoreFullError: Failed to put object 1a in object store because it is full.",
+            keywords="StoreFullError",
+            pattern=r"Object Store Full Error:",
+            details=r"Object size is {requested}",
+            facts=Failure(framework="os", memory="shared"),
+        ),
+        Format(
+            name="time-limit",
+            role="lookalike",
+            sample="slurmstepd: error: *** JOB 42 ON node1 CANCELLED AT 2026-03-01T12:00:00 DUE TO TIME LIMIT ***",
+            keywords="DUE TO ",
+            pattern=r"DUE TO (?:TIME LIMIT|PREEMPTION)",
+            facts=_HOST,
         ),
         Format(
             name="ray-memory-monitor",

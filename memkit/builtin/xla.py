@@ -34,7 +34,7 @@ class XlaBackend:
             pattern=r"""
                 Out of memory while trying to allocate(?: {requested})?
                 (?: with allocator (?P<allocator>\w{1,60}?) on device {index})?(?:\. \[Op:{operation}\])?
-                |Failed to allocate request for {rounded} \({requested}\) on device ordinal {index}
+                |Failed to allocate request for [\d.]+ \w+? \({requested}\) on device ordinal {index}
             """,
             facts=_DEVICE,
             refine=bfc.placed,

@@ -176,7 +176,10 @@ def _outside(f: Figures) -> Verdict | None:
 
 def _working_set(f: Figures) -> Verdict:
     if f.live is None or f.capacity is None:
-        evidence = "The message does not say what else was on the device, so the usual cause is presumed."
+        pool = f"The pool held {size(f.held)}. " if f.held else ""
+        evidence = (
+            f"{pool}The message lacks the figures that would rule out other causes, so the usual one is presumed."
+        )
         return Verdict("working_set", False, "what the job holds at once does not fit", (evidence,))
     if f.request is None:
         return Verdict("working_set", False, f"live tensors took {size(f.live)} of the {size(f.capacity)} to be had")

@@ -11,7 +11,7 @@ from memkit.diagnosis.remedies import STOCK_IDS, plan
 from memkit.diagnosis.scene import Scene
 from memkit.diagnosis.shapes import tensor_kind
 from memkit.model import Device, Diagnosis, Failure, Origin, Remedy, format_size
-from memkit.plugins import Advice, Case, OffersRemedies
+from memkit.plugins import Advice, Case, ComputesGradients, OffersRemedies
 from memkit.plugins._registry import able, expect, guarded
 
 # What fits on one screen beside the evidence.
@@ -33,12 +33,15 @@ def explain(failure: Failure, readers: Sequence[str], scene: Scene, origin: Orig
         *(sentence for one in advice for sentence in one.evidence),
         *scene.notes,
     ]
+    neutral = plan(case, Figures(failure, scene))
+    if failure.framework not in (None, *(backend.name for backend, _ in able(ComputesGradients))):
+        neutral = [remedy for remedy in neutral if remedy.id != "split_batch"]
     return Diagnosis(
         cause=main.cause,
         confidence="measured" if main.measured and failure.certain else "presumed",
         summary=_summary(failure, main),
         evidence=tuple(dict.fromkeys(evidence)),
-        remedies=_ranked(plan(case, Figures(failure, scene)), advice),
+        remedies=_ranked(neutral, advice),
         holders=scene.holders,
         failure=failure,
         origin=origin,

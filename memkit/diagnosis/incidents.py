@@ -26,7 +26,7 @@ class Incident:
 
     def __init__(self, sighting: Sighting) -> None:
         self.first = self.last = sighting
-        self.mentions = 0
+        self.mentions = self._last_mention = 0
         self.explained_away = False
         self._by_format: dict[str, Sighting] = {}
         self._failure: Failure | None = None
@@ -34,7 +34,8 @@ class Incident:
 
     def add(self, sighting: Sighting) -> None:
         self.last = sighting
-        self.mentions += sighting.format.role == "error"
+        if sighting.format.role == "error" and sighting.line.number != self._last_mention:
+            self.mentions, self._last_mention = self.mentions + 1, sighting.line.number
         known = self._by_format.get(sighting.format.name)
         if known is None:
             self._by_format[sighting.format.name], self._failure = sighting, None

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from memkit.diagnosis.causes import LARGER_THAN_ANY_DEVICE
 from memkit.diagnosis.figures import Figures
 from memkit.diagnosis.shapes import batch_size
 from memkit.model import Cause, Remedy
@@ -115,7 +116,8 @@ def _for_cause(cause: Cause, case: Case, f: Figures) -> Iterator[Remedy]:
             yield from _stock("check_device", "more_host_memory")
         case "working_set":
             at_start = case.tensor_kind in ("weight", "optimizer") and f.request is not None and f.request < 1024 * MIB
-            if f.live is None and (at_start or (f.request is not None and f.request < _TINY)):
+            is_tiny = f.request is not None and f.request < _TINY
+            if f.live is None and (at_start or is_tiny or (f.request and not case.failure.certain)):
                 yield from _stock("check_device")
             yield from _shrink(case, f)
 
@@ -125,6 +127,8 @@ def _host(case: Case) -> Iterator[Remedy]:
         yield from _stock("less_pinned", "more_host_memory")
         return
     yield from _stock(*{"pairwise": ["check_shapes"], "weight": ["smaller_model"]}.get(case.tensor_kind, []))
+    if case.tensor_kind != "pairwise" and (case.failure.requested_bytes or 0) > LARGER_THAN_ANY_DEVICE:
+        yield from _stock("check_shapes")
     yield from _stock("less_host_data", "more_host_memory")
     if case.failure.requested_bytes is None:
         yield from _stock("fewer_workers")
@@ -150,7 +154,7 @@ def _raise_limit(f: Figures) -> Remedy:
     split = ", or give this framework more of it with shares=" if budget > f.cap * 1.01 else ""
     return Remedy(
         "raise_limit",
-        f"Raise the budget{split}. Do so before the first use of the GPU.",
+        f"Raise the budget where you set it{split}.",
         f"memkit.limit(fraction={fraction:g})",
     )
 
@@ -196,7 +200,7 @@ def _shrink(case: Case, f: Figures) -> Iterator[Remedy]:
 
 
 def _drop_holder(case: Case, everything: int) -> Iterator[Remedy]:
-    largest = next((holder for holder in case.holders if holder.category == "other"), None)
+    largest = next((holder for holder in case.holders if holder.category == "other" and holder.tensor), None)
     if largest and largest.bytes > everything / 2:
         yield Remedy("drop_holder", f"Keep less in {largest.label}, which holds {size(largest.bytes)}.")
 
@@ -209,7 +213,11 @@ def _shrink_activations(case: Case, f: Figures, fixed: int) -> Iterator[Remedy]:
         yield from _stock("smaller_input")
     else:
         text = f"Use a batch below {batch}, the tensor's first dimension." if batch else "Use a smaller batch."
-        if scaling and f.capacity and 0 < (share := (f.capacity - fixed) / (scaling + (f.request or 0))) < 1:
+        if (
+            scaling
+            and f.capacity
+            and 0 < (share := (f.capacity - fixed) / (scaling + (f.request or 0))) < 1 / _HEADROOM
+        ):
             fits = f"A batch of {int(batch * share)}" if batch and batch * share >= 1 else f"{share:.0%} of it"
             text += f" {fits} would fit up to this point; the rest of the step may need a smaller one."
         yield from (_reworded("smaller_batch", text), _STOCK["split_batch"])

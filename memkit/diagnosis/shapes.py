@@ -21,7 +21,7 @@ def tensor_kind(failure: Failure) -> Literal["activation", "weight", "optimizer"
     shape = _shape(failure)
     if failure.stage == "optimizer":
         return "optimizer"
-    is_kernel = len(shape) == 4 and 1 < shape[0] == shape[1] <= _LARGEST_KERNEL and shape[2] != shape[3]
+    is_kernel = len(shape) == 4 and 1 < shape[0] == shape[1] <= _LARGEST_KERNEL
     if failure.stage == "weights" or (is_kernel and min(shape[2:]) >= _FEWEST_CHANNELS):
         return "weight"
     long = [length for length in shape if length >= _WHOLE_DATA_SET]

@@ -27,8 +27,10 @@ def start() -> None:
     atexit.register(agent.leave)
     if settings["limit"]:
         from memkit.limits.api import limit
+        from memkit.limits.coordinator import coordinator
 
         limit(**settings["limit"])
+        coordinator.imposed = coordinator.budget
 
 
 class _Agent:

@@ -60,6 +60,12 @@ class Monitor:
             now is not None and now > (then or 0) for now, then in zip(self._count_kills(), self._kills, strict=True)
         )
         told = diagnose(last_words or "")
+        if number == _KILL and not (ours or anyones or self._was_tight) and self._kills[0] is not None:
+            complain(
+                "the command was killed by SIGKILL, but probably not for being out of memory: the kernel counted no "
+                "such kill. Look for a person, a time limit or a scheduler."
+            )
+            return None
         if number == _KILL:
             failure = self._killed(ours, anyones)
         elif told and (number in (signal.SIGABRT, signal.SIGSEGV, _BUS) or not told.failure.certain):

@@ -29,6 +29,12 @@ def limit(
     """
     names = [claim.name for claim in coordinator.claims()]
     limits = coordinator.set_budget(make_budget(fraction, max_memory, devices, shares, grow, names))
+    if imposed := coordinator.imposed:
+        for card in coordinator.visibility.current():
+            was, now = imposed.on(None, card.total_bytes), coordinator.budget_on(card)
+            if was is not None and (now is None or now > was):
+                warn("This call of memkit.limit replaces the lower cap that memkit run had set.")
+                break
     broken = [f"The backend {one.name!r} did not load, so it caps nothing: {one.error}" for one in registry().broken]
     for sentence in broken:
         warn(sentence)

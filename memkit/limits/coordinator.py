@@ -13,7 +13,7 @@ from memkit.live.pools import measured_pools, release_caches
 from memkit.model import Allocator, Cap, Device, LimitError, Limits, format_size
 from memkit.plugins import AppliesLimits, FindsDevices, Share
 from memkit.plugins._registry import able, expect, guarded, registry, warn
-from memkit.probes import cuda
+from memkit.probes import cuda, nvml
 from memkit.probes.nvml import Card
 
 _REMARKS: dict[Remark, str] = {
@@ -30,6 +30,8 @@ class Coordinator:
     def __init__(self) -> None:
         self.visibility = Visibility()
         self.budget: Budget | None = None
+        self.imposed: Budget | None = None
+        """The budget that ``memkit run`` set."""
         self._claims: dict[str, Claim] = {}
         self._remarked: set[Remark] = set()
         self._renew_lock()
@@ -49,6 +51,7 @@ class Coordinator:
         self._await_frameworks()
         with self._lock:
             self._note_earlier_starts()
+            self.visibility.recognise_parents_choice(budget.devices)
             if cards := self.visibility.numbered():
                 budget.check_against(cards)
             setting = self.visibility.setting_for(budget.devices)
@@ -65,6 +68,7 @@ class Coordinator:
                 with suppress(LimitError):
                     self._adjust()
                 raise
+            self.visibility.remember_choice(budget.devices)
             return self._limits()
 
     def _await_frameworks(self) -> None:
@@ -88,16 +92,18 @@ class Coordinator:
 
     def _on_start(self, claim: Claim) -> None:
         with self._lock:
-            if claim.started or self.budget is None or not self.visibility.current():
+            if claim.started or self.budget is None:
                 return
             self.visibility.freeze()
+            if not self.visibility.current():
+                return
             release_caches()
             self._give(claim)
             claim.started = True
             self._adjust()
 
     def _note_earlier_starts(self) -> None:
-        answers = {claim: claim.has_started() for claim in self.claims() if self.visibility.current()}
+        answers = {claim: claim.has_started() for claim in self.claims() if nvml.cards()}
         for claim, answer in answers.items():
             if answer or (answer is None and not any(answers.values())):
                 claim.started = True
@@ -106,7 +112,7 @@ class Coordinator:
     def _adjust(self) -> None:
         """Bring every cap that can still change into line."""
         for claim in self.claims():
-            if claim.is_imported and not self.visibility.numbered():
+            if claim.is_imported and not nvml.cards():
                 self._cap_own_devices(claim)
             elif claim.is_imported and claim.adjustable and self.visibility.current():
                 was_off = claim.share is not None and claim.share.off_device

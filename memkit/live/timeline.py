@@ -14,6 +14,7 @@ _MOST_POINTS = 1000
 # The first steps make optimizer state, workspaces and compiled graphs.
 _WARM_UP_STEPS = 2
 _WINDOWS = 4
+_SHORTEST_LATE_RISE = 12
 # Each window must bring at least this part of the average rise, or the growth has levelled off.
 _EVENNESS = 0.3
 
@@ -55,8 +56,15 @@ class Trend(NamedTuple):
 
 
 def trend(readings: Sequence[Reading]) -> Trend | None:
-    """Growth that lasts: the floor of live memory rises in every quarter after warm-up, by more than it swings."""
+    """Growth that lasts, since warm-up or else in the last part of the run."""
     settled = readings[max(_WARM_UP_STEPS, len(readings) // 5) :]
+    while not (found := _steady_rise(settled)) and len(settled) >= 2 * _SHORTEST_LATE_RISE:
+        settled = settled[len(settled) // 2 :]
+    return found
+
+
+def _steady_rise(settled: Sequence[Reading]) -> Trend | None:
+    """The floor of live memory rises in every quarter, by more in all than it swings."""
     if len(settled) < _WINDOWS:
         return None
     edges = [len(settled) * index // _WINDOWS for index in range(_WINDOWS + 1)]

@@ -15,6 +15,8 @@ _HOST_NOISE = 32 * MIB
 # With no holder to show for it, a few rising steps may be chance.
 _STEPS_WITHOUT_A_HOLDER = 10
 _FIRST_CENSUS_STEP = 3
+# Allocators round even a scalar up to about this.
+_SMALLEST_BLOCK = 512
 
 
 class Track:
@@ -69,12 +71,12 @@ class Track:
 
     def _grown(self, frames: Sequence[FrameType], rate: int) -> tuple[tuple[Holder, ...], tuple[Holder, ...]]:
         """The holders that have gained storages, and those whose storages have only become larger."""
-        piled, swollen = [], []
+        piled: list[Holder] = []
+        swollen: list[Holder] = []
         now, before = census(self.device, frames, named_only=True), self._baseline or {}
         for key, group in sorted(now.items(), key=lambda item: -item[1].bytes):
-            earlier = before.get(key)
-            if earlier and group.bytes - earlier.bytes >= rate / 2 and group.storages == earlier.storages:
-                swollen.append(holder_of(key, group))
-            elif earlier and group.bytes - earlier.bytes >= rate / 2 and group.storages > earlier.storages:
-                piled.append(holder_of(key, group))
+            if earlier := before.get(key):
+                more = group.storages - earlier.storages
+                if more >= 0 and group.bytes - earlier.bytes + more * _SMALLEST_BLOCK >= rate / 2:
+                    (piled if more else swollen).append(holder_of(key, group))
         return tuple(piled[:3]), tuple(swollen[:3])

@@ -58,8 +58,10 @@ def running_frames() -> list[FrameType]:
 def local_variables(frame: FrameType) -> dict[str, object]:
     snapshot = frame.f_locals
     variables = dict(snapshot)
-    # Before 3.13 the frame keeps this copy, which would pin the tensors. Leave it if the program holds it too.
-    if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED and sys.getrefcount(snapshot) <= 3:
+    # Before 3.13 the frame keeps this copy, which would pin the tensors. Leave it if the program holds it too,
+    # or a debugger, which writes it back.
+    is_copy = sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    if is_copy and not frame.f_trace and sys.getrefcount(snapshot) <= 3:
         code = frame.f_code
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
             snapshot.pop(name, None)
@@ -112,6 +114,11 @@ def walk(
                     queue.append((variable, path if is_item else path + step, child, depth + 1, is_item or not step))
 
 
+def _is_name(key: object) -> bool:
+    """Numbered keys, such as "batch7", are items of one holder."""
+    return type(key) is str and not any(map(str.isdigit, key))
+
+
 def _children(value: Any) -> list[tuple[str, object]]:
     """Goes by ``type()`` and the base classes' own methods: ``isinstance`` raises on a dead weak proxy."""
     kind = type(value)
@@ -120,7 +127,7 @@ def _children(value: Any) -> list[tuple[str, object]]:
         if issubclass(kind, dict):
             named = dict.__len__(value) <= _KEYS_NAMED
             items = islice(dict.items(value), _MOST_ITEMS)
-            children = [(f"[{key!r}]" if named and type(key) is str else "", item) for key, item in items]
+            children = [(f"[{key!r}]" if named and _is_name(key) else "", item) for key, item in items]
         for base in (list, tuple, set, frozenset, deque):
             if issubclass(kind, base):
                 children = [("", item) for item in islice(base.__iter__(value), _MOST_ITEMS)]

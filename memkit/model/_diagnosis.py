@@ -108,7 +108,7 @@ class Diagnosis(Value):
         size = None if failure.requested_bytes is None else format_size(failure.requested_bytes)
         printed = f"printed {self.origin.mentions} times" if self.origin and self.origin.mentions > 1 else None
         rows: dict[str, list[object]] = {
-            "requested": [size, failure.tensor, pool.name and f"from {pool.name}"],
+            "requested": [size, failure.tensor, size and pool.name and f"from {pool.name}"],
             "where": [failure.framework, failure.location, failure.operation and f"in {failure.operation}"],
             "ranks": list(map(str, failure.ranks)),
             "log": [self.origin, printed] if self.origin and (self.origin.file or printed) else [],

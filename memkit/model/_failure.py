@@ -41,6 +41,8 @@ class Device(Value):
 
     def __str__(self) -> str:
         kind = self.kind.upper() if self.kind else "device"
+        if self.kind == "mps":
+            return "the MPS device"
         return f"the {kind}" if self.index is None else f"{kind} {self.index}"
 
 

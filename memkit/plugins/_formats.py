@@ -37,6 +37,7 @@ _HOMES = {
     "peak": ("allocator", "peak_bytes"),
     "largest_free": ("allocator", "largest_free_bytes"),
 }
+FACTS = frozenset(_HOMES)
 _PARTS: dict[str, Any] = {"tensor": Tensor, "device": Device, "allocator": Allocator}
 # Drivers print a wrapped-around integer for "unknown". No capacity comes near 2**60.
 _NOT_A_CAPACITY = 1 << 60

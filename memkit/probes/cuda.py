@@ -14,16 +14,6 @@ VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 _NOT_INITIALIZED = 3
 _PROBE_SECONDS = 30
-_LIST_UUIDS = """
-import ctypes, sys, uuid
-driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-count, raw = ctypes.c_int(), ctypes.create_string_buffer(16)
-driver.cuInit(0)
-driver.cuDeviceGetCount(ctypes.byref(count))
-for ordinal in range(count.value):
-    driver.cuDeviceGetUuid(raw, ordinal)
-    print("GPU-" + str(uuid.UUID(bytes=raw.raw)))
-"""
 
 
 def visible_cards(setting: str | None) -> dict[str, Card]:
@@ -52,6 +42,15 @@ def current_cards() -> list[Card]:
     return list(visible_cards(os.environ.get(VISIBLE)).values())
 
 
+def cards_shown_by_the_driver() -> list[Card] | None:
+    """Only for when a framework is starting CUDA anyway. ``None`` if the answer does not match NVML's cards."""
+    from memkit.probes.driver import shown_uuids
+
+    known = {card.uuid[4:]: card for whole, instances in nvml.cards() for card in (whole, *instances)}
+    uuids = shown_uuids() if known else None
+    return None if uuids is None or not known.keys() >= set(uuids) else [known[uuid] for uuid in uuids]
+
+
 def _in_cuda_order() -> list[tuple[Card, tuple[Card, ...]]]:
     physical = list(nvml.cards())
     if len({card[1:] for card, _ in physical}) < 2 or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID":
@@ -61,7 +60,9 @@ def _in_cuda_order() -> list[tuple[Card, tuple[Card, ...]]]:
         raise LimitError(
             "Cannot tell in which order CUDA counts these unequal cards. Set CUDA_DEVICE_ORDER=PCI_BUS_ID."
         )
-    return [pair for uuid in order for pair in physical if pair[0].uuid == uuid]
+    return [
+        pair for uuid in order for pair in physical if any(card.uuid.endswith(uuid) for card in (pair[0], *pair[1]))
+    ]
 
 
 @cache
@@ -70,7 +71,7 @@ def _fastest_first() -> list[str]:
     import subprocess
 
     environment = {name: value for name, value in os.environ.items() if name != VISIBLE}
-    command = [sys.executable, "-I", "-S", "-c", _LIST_UUIDS]
+    command = [sys.executable, "-I", "-S", os.path.join(os.path.dirname(__file__), "driver.py")]
     try:
         listing = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=_PROBE_SECONDS)
     except (OSError, subprocess.TimeoutExpired):

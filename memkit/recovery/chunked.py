@@ -9,6 +9,8 @@ from memkit.recovery.splitter import Splitter
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_KEEP_LESS = " The finished pieces' outputs take the room: move each to the host, and turn gradients off."
+
 
 def chunked(function: F) -> F:
     """Wrap an inference function so that it runs a batch in as few pieces as fit, with the same result.
@@ -35,7 +37,7 @@ def chunked(function: F) -> F:
                 sizes.append(stop - start)
                 continue
             except Exception as error:
-                if not splitter.shrink(error, stop - start, rows):
+                if not splitter.shrink(error, stop - start, rows, _KEEP_LESS if outputs else ""):
                     raise
             attempts.free_memory()
             waiting = splitter.bounds(start, rows)[::-1]
@@ -43,7 +45,7 @@ def chunked(function: F) -> F:
             return outputs[0] if len(outputs) == 1 else nested.join(outputs, sizes)
         except Exception as error:
             if attempts.curable(error):
-                attempts.add_diagnosis(error, "Every piece ran, but their outputs do not fit: move them to the host.")
+                attempts.add_diagnosis(error, f"Every piece ran, but joining them does not fit.{_KEEP_LESS}")
             raise
 
     return cast(F, run)

@@ -9,6 +9,8 @@ from memkit.model import MemkitError
 from memkit.plugins import SplitsBatches
 from memkit.plugins._registry import active, guarded
 
+_COLOURS = 3
+
 
 def _owner(value: object) -> SplitsBatches | None:
     for backend, splitter in active(SplitsBatches):
@@ -79,9 +81,19 @@ def count_rows(batch: Any) -> int:
     return lengths.pop()
 
 
+def _may_be_images(value: Any) -> bool:
+    shapes = [getattr(item, "shape", ()) for item in value] if isinstance(value, list) else []
+    return len(shapes) > 1 and all(len(shape) == 3 and shape[0] == _COLOURS for shape in shapes)
+
+
 def cut(batch: Any, start: int, stop: int) -> Any:
     if _has_rows(batch):
         return batch[start:stop]
+    if _may_be_images(batch):
+        raise MemkitError(
+            "Cannot tell whether this list holds one image for each example, or several arrays with a row each. "
+            "Pass a tuple for the latter; for the former, pass a list of indexes and look the images up."
+        )
     parts = _parts(batch)
     return batch if parts is None else _rebuilt(batch, [cut(part, start, stop) for part in parts])
 
@@ -108,6 +120,11 @@ def join(outputs: Sequence[Any], rows: Sequence[int]) -> Any:
         )
     if isinstance(first, list) and has_one_per_row(len) and not _is_structure(outputs, rows):
         return [item for output in outputs for item in output]
+    if isinstance(first, Mapping) and any(list(output) != list(first) for output in outputs):
+        merged = {key: value for output in outputs for key, value in output.items()}
+        if has_one_per_row(len) and len(merged) == sum(rows):
+            return merged
+        raise MemkitError("Cannot join the pieces' outputs: their keys differ. Return the same keys, or one a row.")
     parts = [_parts(output) for output in outputs]
     if parts[0] is not None and all(part is not None and len(part) == len(parts[0]) for part in parts):
         return _rebuilt(first, [join(column, rows) for column in zip(*parts, strict=True)])

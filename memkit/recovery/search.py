@@ -63,9 +63,12 @@ def _try(trial: Callable[[int], object], size: int, estimator: Estimator) -> boo
         trial(size)
     except Exception as error:
         failure = attempts.curable(error)
-        if failure and size == 1:
-            attempts.add_diagnosis(error, "Even a batch of 1 does not fit.")
-        if not failure or size == 1:
+        if not failure:
+            raise
+        # An optimizer that fails while it makes its state is left half built, and fails differently next time.
+        if size == 1 or (failure.stage == "optimizer" and not estimator.best):
+            what = "Even a batch of 1" if size == 1 else f"At a batch of {size}, the optimizer's state"
+            attempts.add_diagnosis(error, f"{what} does not fit.")
             raise
         estimator.failed(size, attempts.fitting_part(failure))
         attempts.drop(error)

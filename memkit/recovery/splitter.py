@@ -20,14 +20,14 @@ class Splitter:
         size, larger = divmod(rows, pieces)
         return list(pairwise(start + index * size + min(index, larger) for index in range(pieces + 1)))
 
-    def shrink(self, error: Exception, piece: int, rows: int) -> bool:
+    def shrink(self, error: Exception, piece: int, rows: int, advice: str = "") -> bool:
         """After a piece of a batch has failed, choose a smaller size. False means that the error must be raised."""
         failure = attempts.curable(error)
         if failure is None:
             return False
         if piece <= 1:
             self._largest = None  # the batch is not the trouble, so nothing has been learnt
-            attempts.add_diagnosis(error, "Even one row does not fit.")
+            attempts.add_diagnosis(error, f"Even one row does not fit.{advice}")
             return False
         pieces = math.ceil(rows / piece)
         size = math.ceil(rows / (pieces + 1 if pieces < _FEW_PIECES else pieces * 2))

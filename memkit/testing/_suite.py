@@ -3,6 +3,7 @@
 import json
 import os
 import pkgutil
+import re
 import subprocess
 import sys
 import textwrap
@@ -29,8 +30,10 @@ from memkit.plugins import (
     Releases,
     ReportsUsage,
     ResetsPeaks,
+    Role,
     SplitsBatches,
 )
+from memkit.plugins._formats import FACTS
 from memkit.plugins._registry import Registry, able
 
 _ORDINARY_TEXT = (
@@ -145,6 +148,16 @@ class BackendSuite:
             _require(form.name in names, f"Mend the pattern or refine of {form.name!r}: it does not read its sample.")
             has_keyword = any(keyword in form.sample for keyword in form.keywords)
             _require(has_keyword, f"Give {form.name!r} a keyword that is in its sample, letter for letter.")
+
+    def test_its_formats_use_known_words(self) -> None:
+        for form in self._messages():
+            facts, pool = form.facts, form.facts.allocator or Allocator()
+            for owner, name, value in ((Failure, "memory", facts.memory), (Allocator, "limit_kind", pool.limit_kind)):
+                allowed = get_args(get_args(owner.__annotations__[name])[0])
+                _require(value in (None, *allowed), f"In {form.name!r}, make {name} one of {allowed}, not {value!r}.")
+            _require(form.role in get_args(Role), f"In {form.name!r}, make role one of {get_args(Role)}.")
+            unknown = set(re.findall(r"\{([a-z_]+)\}", " ".join([form.pattern, *form.details]))) - FACTS
+            _require(form.refine or not unknown, f"In {form.name!r}, {unknown} fills no fact. Use {sorted(FACTS)}.")
 
     def test_reads_wrapped_messages(self) -> None:
         for form in self._messages():

@@ -111,10 +111,10 @@ print([os.isatty(fd) for fd in range(3)], len(seen), "end")
     assert b"[True, True, True] 1" in shown
 
 
-def test_a_kill_is_explained_as_probable_and_leaves_a_report(cpu):
+def test_a_kill_is_explained_without_a_claim_and_leaves_a_report(cpu):
     program = "import os, time; time.sleep(1); os.kill(os.getpid(), 9)"
     result = cpu.command(*RUN, "--report", "run.html", "--", sys.executable, "-c", program, status=-9)
-    assert "probably out of memory" in result.stderr
+    assert all(word in result.stderr for word in ("SIGKILL", "probably", "out of memory"))
     assert "<polyline" in (cpu.folder / "run.html").read_text(encoding="utf-8")
 
 
@@ -168,3 +168,9 @@ def test_bad_options_run_nothing(cpu, options, fix):
 
 def test_a_missing_command_has_the_shells_status(cpu):
     assert "cannot run" in cpu.command(*RUN, "--", "no-such-command", status=127).stderr
+
+
+def test_a_program_that_loosens_the_launchers_cap_is_told(gpu):
+    program = "import memkit; memkit.limit(0.1); print(flush=True); memkit.limit(shares={'torch': 0})"
+    result = gpu.command(*RUN, "--fraction", "0.25", "--", sys.executable, "-c", program)
+    assert result.stderr.count("replaces the lower cap") == 1

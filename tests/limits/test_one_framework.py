@@ -212,3 +212,29 @@ def test_torchs_own_fraction_may_lower_the_cap_but_not_raise_it(gpu):
         tell(fits=[failure_of(allocate, "torch", size) is None for size in (5, 3, 1)])
     """)
     assert [one["fits"] for one in result.told] == [[False, True, True], [False, False, True], [False, False, True]]
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("late", ["-1", "1"])
+def test_a_variable_changed_after_cuda_read_it_does_not_lift_the_cap(simulated, late):
+    result = simulated(8192, 8192).run(f"""
+        memkit.limit(0.25)
+        load("torch").cuda.is_available()
+        os.environ["CUDA_VISIBLE_DEVICES"] = {late!r}
+        tell(filled=[fill("torch", card) for card in (0, 1)], cards=len(memkit.usage().devices))
+    """)
+    assert (result["filled"], result["cards"]) == ([2, 2], 2)
+
+
+@pytest.mark.torch
+def test_a_spawned_worker_may_repeat_the_programs_choice_of_card(simulated):
+    result = simulated(8192, 8192).run("""
+        import multiprocessing
+        memkit.limit({1: 0.25}, devices=[1])
+        def work():
+            tell(filled=fill("torch"), first=held(0))
+        if __name__ == "__main__":
+            worker = multiprocessing.get_context("spawn").Process(target=work)
+            worker.start(), worker.join()
+    """)
+    assert (result["filled"], result["first"]) == (2, 0)

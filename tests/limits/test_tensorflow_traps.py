@@ -52,6 +52,7 @@ def test_the_cap_holds_whatever_follows_limit(gpu, statement):
         memkit.limit(0.5)
         {statement}
         tell(filled=fill("tensorflow"))
+        {statement}
     """)
     assert 3.7 <= result["filled"] <= 4
 

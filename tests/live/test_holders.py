@@ -1,5 +1,7 @@
 """What holds the memory, with nothing armed in advance."""
 
+import sys
+
 import pytest
 from rig import MIB
 
@@ -137,3 +139,18 @@ def test_a_variable_and_its_aliases_count_once_and_are_not_copied(gpu):
     assert totals(result["holders"])["parameters"] == 80 * MIB
     assert "other" not in totals(result["holders"])
     assert result["figures"]["peak"] - result["figures"]["current"] < MIB
+
+
+@pytest.mark.torch
+def test_a_scan_in_the_debugger_leaves_the_locals_alone(cpu):
+    script = cpu.write("""
+        import torch
+        def inner():
+            breakpoint()
+            return 1
+        def outer(kept=5):
+            return inner() + kept
+        tell(total=outer())
+    """)
+    commands = "up\nfailure_of(bytearray, 1 << 60).cause\nprint()\ncontinue\n"
+    assert '"total": 6' in cpu.command(sys.executable, script, stdin=commands).stdout

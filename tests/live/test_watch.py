@@ -85,6 +85,10 @@ def test_a_long_series_stays_small_and_still_shows_a_slow_leak():
     assert trend(healthy.points) is None
 
 
+def test_a_leak_that_starts_late_is_seen():
+    assert trend([Reading(max(step - 100, 0) * 1000, step) for step in range(140)]).bytes_per_step == 1000
+
+
 def test_misuse_is_refused_at_once(tmp_path):
     with pytest.raises(FileNotFoundError, match="make its folder"):
         memkit.watch(tmp_path / "missing" / "report.html")

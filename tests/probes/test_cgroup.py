@@ -48,7 +48,8 @@ def test_no_cgroup_is_an_ordinary_answer(tmp_path):
 
 def test_a_kill_is_certain_only_if_the_count_rose(version_2, tmp_path):
     monitor = Monitor(tmp_path, False, version_2)
-    assert monitor.explain(-9, "").failure.certain is False
+    assert monitor.explain(-9, "") is None
+    assert Monitor(tmp_path, False, tmp_path / "none").explain(-9, "").failure.certain is False
     assert monitor.explain(1, "") is None
     lay_out(tmp_path, {"fs/job/step/memory.events": "oom_kill 3\n"})
     assert monitor.explain(1, "").failure.certain is False

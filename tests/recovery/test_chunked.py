@@ -58,6 +58,11 @@ def test_finished_pieces_are_not_redone():
     assert [int(row["value"]) for row in memkit.chunked(function)(list(range(20)))] == done == list(range(20))
 
 
+def test_a_mapping_with_a_key_for_each_row_is_merged():
+    embed = memkit.chunked(fitting(2, lambda texts: {text: numpy.full(2, ord(text)) for text in texts}))
+    assert {key: value[0] for key, value in embed(list("abcd")).items()} == {"a": 97, "b": 98, "c": 99, "d": 100}
+
+
 def test_other_errors_pass_through_even_while_an_oom_is_handled():
     calls, error = [], KeyError("x")
 
@@ -83,6 +88,8 @@ def test_one_row_that_does_not_fit_raises_the_error_with_its_diagnosis():
     [
         (len, {"x": numpy.ones(4), "y": numpy.ones(3)}, "first axes of"),
         (len, 5, "no array"),
+        (len, [numpy.ones([3, 8, 8])] * 4, "one image for each example"),
+        (lambda piece: {str(piece[0]): piece}, numpy.arange(4), "keys differ"),
         (numpy.sum, numpy.ones(4), "one row for each"),
         (numpy.transpose, numpy.ones([4, 3]), "one row for each"),
     ],

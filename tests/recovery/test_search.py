@@ -77,3 +77,17 @@ def test_the_search_comes_near_the_true_maximum_in_few_trials(simulated, framewo
     assert len(result["outcomes"]) <= 9
     assert result["outcomes"].count(False) <= 3
     assert result["too_large"]
+
+
+@pytest.mark.torch
+def test_optimizer_state_that_does_not_fit_ends_the_search_with_the_real_error(simulated):
+    result = simulated(4096).run("""
+        import torch
+        model = torch.nn.Sequential(*(torch.nn.Linear(8192, 8192, device="cuda") for _ in range(5)))
+        optimizer = torch.optim.AdamW(model.parameters())
+        def trial(rows):
+            model(torch.empty(rows, 8192, device="cuda")).sum().backward()
+            optimizer.step()
+        tell(diagnosis=failure_of(memkit.find_batch_size, trial))
+    """)
+    assert result["diagnosis"]["remedies"][0]["id"] == "lighter_optimizer"

@@ -27,7 +27,14 @@ class TestTensorFlow(OnTheGpu):
 
 
 @pytest.mark.parametrize("name", ["cuda", "xla", "cupy", "onnxruntime", "numpy", "os"])
-@pytest.mark.parametrize("check", [name for name in vars(BackendSuite) if "_messages" in name or "serialise" in name])
+@pytest.mark.parametrize(
+    "check",
+    [
+        name
+        for name in vars(BackendSuite)
+        if name.endswith(("_messages", "_serialise", "_words")) and name != "_messages"
+    ],
+)
 def test_the_built_in_backends_read_their_messages(name, check):
     suite = BackendSuite()
     suite.backend = f"memkit.builtin.{name}:backend"
@@ -57,6 +64,8 @@ FAULTS = """
     suite("Greedy", formats=[evolve(good, pattern="pool dry|memory", keywords=["dry", "memory"])])
     suite("Brittle", formats=[evolve(good, refine=lambda failure, excerpt: excerpt.fields["requested"] and failure)])
     suite("Opaque", formats=[evolve(good, facts=Failure(notes=(b"x",)))])
+    suite("Vague", formats=[evolve(good, facts=Failure(memory="gpu"))])
+    suite("Typo", formats=[evolve(good, details="wanted {request}")])
     suite("Naive", advise=lambda self, case: case.failure.device.index)
 """
 
@@ -73,6 +82,8 @@ def test_faulty_backends_fail_with_what_to_mend(cpu):
         "Greedy": "Narrow the pattern",
         "Brittle": "Expect every detail to be missing",
         "Opaque": "only numbers, text and tuples",
+        "Vague": "make memory one of",
+        "Typo": "fills no fact",
         "Naive": "must expect any fact to be None",
     }
     assert [
