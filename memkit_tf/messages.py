@@ -161,9 +161,18 @@ FORMATS = (
         name="tensorflow-library-start",
         versions="TensorFlow 1.x to 2.22",
         sample="UnknownError: Failed to get convolution algorithm. This is probably because cuDNN failed to initialize",
-        keywords=["ion algorithm", "launch failed", "algorithm work", "without BLAS", "initialization failed"],
+        keywords=[
+            "ion algorithm",
+            "launch fail",
+            "dnn implem",
+            "allocate scratch",
+            "algorithm work",
+            "without BLAS",
+            "initialization failed",
+        ],
         pattern=r"""
             Failed to get convolution algorithm|Blas x?[A-Z]{4,6}(?:Batched)? launch failed
+            |cuDNN launch failure|Fail to find the dnn implementation|Failed to allocate scratch buffer for device
             |DNN library initialization failed|using Stream Executor without BLAS support
             |No algorithm worked!(?:[\s\S]{0,1500}?CUDNN_STATUS_ALLOC_FAILED)?
         """,

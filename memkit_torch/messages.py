@@ -48,7 +48,7 @@ def _caching_allocator(failure: Failure, excerpt: Excerpt) -> Failure | None:
         pool = evolve(pool, limit_kind="pool")
     if "more than" in (failure.message or ""):
         failure = evolve(failure, notes=("The message gives only a lower bound, so the size is probably garbage.",))
-    kind = excerpt.fields.get("kind", "CUDA")
+    kind = excerpt.fields.get("kind", "CUDA").upper()
     device = evolve(failure.device or Device(), kind="gpu" if kind in ("CUDA", "HIP") else kind.lower())
     pool = evolve(pool, settings=_era(excerpt, kind))
     return _in_context(evolve(failure, device=device, allocator=pool, processes=_processes(excerpt, pool)), excerpt)
@@ -101,7 +101,7 @@ def _in_context(failure: Failure, excerpt: Excerpt) -> Failure:
 
 def _async_allocator(failure: Failure, excerpt: Excerpt) -> Failure | None:
     if not failure.allocator and not re.search(r"(?:Error:|!!!|Message:)\s?$", excerpt.before[-20:]):
-        return failure if "would exceed" in excerpt.text[:60] else None
+        return failure if re.search("would exceed|ran out of", excerpt.text[:80]) else None
     capped = failure.allocator is not None and failure.allocator.limit_bytes is not None
     failure = with_allocator(failure, name="cudaMallocAsync", limit_kind="pool" if capped else None)
     return _in_context(failure, excerpt)
@@ -137,7 +137,10 @@ FORMATS = (
         "8.00 GiB of which 1.00 GiB is free. Of the allocated memory 6.50 GiB is allocated by PyTorch, and 200.00 MiB "
         "is reserved by PyTorch but unallocated.",
         keywords=["of memory", "to allocate"],
-        pattern=r"(?P<kind>CUDA|HIP|XPU|NPU|MLU|MUSA) out of (?:the )?memory(?=[.!]|,? Tried| occurred| when |\n|$|['\")])",
+        pattern=r"""
+            (?P<kind>CUDA|[Cc]uda|HIP|XPU|NPU|MLU|MUSA) [Oo]ut of (?:the )?memory
+            (?=[.!]|[,:;]? [Tt]ried| occurred| when |\n|$|['")])
+        """,
         details=_FIGURES,
         facts=_DEVICE,
         refine=_caching_allocator,
@@ -302,10 +305,11 @@ FORMATS = (
         name="torch-cpu",
         versions="PyTorch 0.x and later",
         sample="DefaultCPUAllocator: can't allocate memory: you tried to allocate 68719476736 bytes.",
-        keywords=["you tried to", "not enough", "t allocate"],
+        keywords=["you tried to", "not enough", "t allocate", "posix_memalign"],
         pattern=r"""
             (?:CPU Allocator|Torch): (?:can'?t allocate|not enough) memory
             (?:: you tried to (?:re)?allocate {requested})?(?:\. Error code 12 \(Cannot allocate memory\))?
+            |posix_memalign\([^)]{0,40}\) == 0\. 12 vs 0|unable to mmap memory: you tried to mmap
             |unable to mmap {requested} from file <[^>]{0,500}>: Cannot allocate memory
         """,
         facts=_HOST,

@@ -89,6 +89,15 @@ FORMATS = (
         refine=_request,
     ),
     Format(
+        name="eigen-scratch",
+        versions="TensorFlow 0.x and 1.x",
+        sample="EigenAllocator for GPU ran out of memory when allocating 1048576.",
+        keywords="of memory when",
+        pattern=r"Eigen Allocator for GPU ran out of memory when allocating {requested}",
+        facts=_GPU,
+        refine=_request,
+    ),
+    Format(
         name="bfc-in-use",
         role="detail",
         versions="TensorFlow 0.x to 2.22, JAX",

@@ -14,7 +14,7 @@ _HOST_CALL = re.compile(r"pin_memory|cuda(?:HostAlloc|MallocHost|HostRegister)|c
 
 def _maybe_pinned(failure: Failure, excerpt: Excerpt) -> Failure:
     """The runtime has one error code for device memory and for page-locked host memory."""
-    if _HOST_CALL.search(excerpt.before[-600:]):
+    if _HOST_CALL.search(excerpt.before[-600:]) or "pin memory thread" in excerpt.before[-3000:]:
         return evolve(failure, memory="pinned", device=None, outside_allocator=False)
     return failure
 
@@ -42,10 +42,10 @@ class CudaBackend:
             name="cuda-context",
             versions="CUDA",
             sample="failed call to cuDevicePrimaryCtxRetain: CUDA_ERROR_OUT_OF_MEMORY",
-            keywords=["failed call to cu", "implicit initialization"],
+            keywords=["failed call to cu", "Status: out of memory"],
             pattern=r"""
                 (?:for CUDA device ordinal {index}: \w+: )?failed call to cu\w+: CUDA_ERROR_OUT_OF_MEMORY
-                |implicit initialization on GPU:{index} failed\. Status: out of memory
+                |(?:implicit initialization|cuda[GS]etDevice\(\))(?: on GPU:{index})? failed\. Status: out of memory
             """,
             details=r"total memory reported: {total}",
             facts=_OUTSIDE,
@@ -54,8 +54,9 @@ class CudaBackend:
             name="cuda-library-allocation",
             versions="cuBLAS, cuDNN, cuFFT, cuSOLVER, cuSPARSE and their HIP twins",
             sample="CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
-            keywords=["ALLOC_FAILED", "ALLOCATION_FAILED", "AllocFailed"],
-            pattern=r"(?:CU|HIP)[A-Z]{3,6}_(?:[A-Z_]{1,40}_)?ALLOC(?:ATION)?_FAILED|miopenStatusAllocFailed",
+            keywords=["ALLOC_FAILED", "ALLOCATION_FAILED", "AllocFailed", "resource allocation"],
+            pattern=r"(?:CU|HIP)[A-Z]{3,6}_(?:[A-Z_]{1,40}_)?ALLOC(?:ATION)?_FAILED|miopenStatusAllocFailed"
+            r"|(?:runtime error|handle) : (?:the )?resource allocation failed",
             facts=_OUTSIDE,
         ),
         Format(
@@ -102,8 +103,8 @@ class CudaBackend:
             name="level-zero",
             versions="Intel oneAPI",
             sample="UR backend failed. UR backend returns:40 (UR_RESULT_ERROR_OUT_OF_RESOURCES)",
-            keywords="OUT_OF_",
-            pattern=r"(?:(?:UR|ZE)_RESULT|PI)_ERROR_OUT_OF_(?:RESOURCES|DEVICE_MEMORY)",
+            keywords=["OUT_OF_", "of device memory"],
+            pattern=r"(?:(?:UR|ZE)_RESULT|PI)_ERROR_OUT_OF_(?:RESOURCES|DEVICE_MEMORY)|is out of device memory",
             facts=evolve(_SYMPTOM, device=Device(kind="xpu")),
         ),
         Format(

@@ -33,6 +33,14 @@ class CupyBackend:
             pattern=r"out of memory to allocate {requested} \(total",
             facts=_GPU,
         ),
+        Format(
+            name="cupy-signature",
+            role="signature",
+            sample="cupy_backends.cuda.api.runtime.CUDARuntimeError",
+            keywords="cupy",
+            pattern=r"cupy(?:_backends)?[./\\]cuda",
+            facts=Failure(framework="cupy"),
+        ),
     )
 
     def advise(self, case: Case) -> Advice:

@@ -43,7 +43,10 @@ class OsBackend:
             versions="Python",
             sample="MemoryError",
             keywords="MemoryError",
-            pattern=r"(?<![A-Za-z])(?<!Of\n)Memory\n?Error(?=:|\(\)|'>|\"|\s?$|\n)(?!: Unable to allocate|: std::bad)",
+            pattern=r"""
+                (?:_Array|(?<![A-Za-z]))(?<!Of\n)Memory\n?Error(?=:|\(\)|'>|"|\s?$|\n)
+                (?!: Unable to allocate|: std::bad)
+            """,
             facts=evolve(_HOST, framework="python"),
             refine=_unless_source_code,
         ),
@@ -57,11 +60,19 @@ class OsBackend:
         ),
         Format(
             name="native-allocation",
-            versions="C++, Rust and OpenCV",
+            versions="C++, Rust, Arrow, pandas, LLVM and OpenCV",
             sample="terminate called after throwing an instance of 'std::bad_alloc'",
-            keywords=["bad_alloc", "bad alloc", "bytes failed", "Failed to allocate"],
+            keywords=[
+                "bad_alloc",
+                "bad alloc",
+                "bytes failed",
+                "alloc of size",
+                ": out of memory",
+                "Failed to allocate",
+            ],
             pattern=r"""
                 std::bad_alloc|(?<=:\s)bad allocation|memory allocation of {requested} failed
+                |(?:C error|LLVM ERROR): out of memory|(?:m|re)alloc of size {requested} failed
                 |Insufficient memory\) Failed to allocate {requested}
             """,
             facts=_HOST,
@@ -71,16 +82,17 @@ class OsBackend:
             name="windows-commit",
             versions="Windows, in any language",
             sample="OSError: [WinError 1455] The paging file is too small for this operation to complete",
-            keywords=["rror 1455", "paging file"],
-            pattern=r"WinError 1455|os error 1455|paging file is too small",
+            keywords=["rror 1455", "paging file", "页面文件", "memory resources"],
+            pattern=r"WinError 1455|os error 1455|paging file is too small|页面文件太小|Not enough memory resources",
             facts=_KILLED,
         ),
         Format(
             name="kernel-oom-killer",
             versions="Linux",
             sample="Out of memory: Killed process 4242 (python) total-vm:9000000kB, anon-rss:8000000kB",
-            keywords=["of memory: Kill", "oom-kill"],
-            pattern=r"(?:Memory cgroup out|Out) of memory: Kill(?:ed)? process|invoked oom-killer|oom-kill:constraint",
+            keywords=["of memory: Kill", "oom-kill", "Killed process"],
+            pattern=r"(?:Memory cgroup out|Out) of memory: Kill(?:ed)? process|invoked oom-killer|oom-kill:constraint"
+            r"|Killed process \d+ [^\n]{0,60}?total-vm:",
             facts=_KILLED,
             refine=_kernel,
         ),
@@ -144,9 +156,10 @@ class OsBackend:
             name="sigkill",
             versions="shells, launchers and subprocess",
             sample="train.sh: line 3: 4242 Killed python train.py",
-            keywords=["Killed", "SIGKILL", "code: -9", "code = -9", "code 137", "killed "],
+            keywords=["Killed", "SIGKILL", "code: -9", "code = -9", "code 137", ": killed", "已杀死", "已殺死"],
             pattern=r"""
-                (?m:^Killed(?:: 9)?$)|line \d+: \d+ Killed|\]\+? (?:\d+ )?Killed|zsh: killed|exitcode: -9(?!\d)
+                (?m:^Killed(?:: 9)?$)|line \d+: \d+ Killed|\](?:\+|\s\d+) Killed|(?m:\] Killed$)|zsh: killed
+                |exit code : -9(?!\d)|SIGKILL\(-9\)|已[杀殺]死
                 |return code = -9(?!\d)|with signal SIGKILL|<Signals\.SIGKILL: 9>|Signal 9 \(SIGKILL\)
                 |exit(?:ed with)? code 137
             """,

@@ -12,7 +12,8 @@ _TPU = Failure(memory="device", device=Device(kind="tpu"))
 
 def _program(failure: Failure, excerpt: Excerpt) -> Failure:
     """The compiler's verdict on a whole program, before anything was allocated."""
-    used, capacity, space = excerpt.size("used"), excerpt.size("capacity"), excerpt.fields["space"]
+    used, capacity = excerpt.size("used"), excerpt.size("capacity")
+    space = excerpt.fields.get("space") or excerpt.fields["exceeded"]
     if used and capacity:
         failure = evolve(failure, notes=(f"The program needs {format_size(used)} of {format_size(capacity)} {space}.",))
     if space == "hbm":
@@ -59,9 +60,13 @@ class XlaBackend:
             name="tpu-compile",
             versions="libtpu",
             sample="Ran out of memory in memory space hbm. Used 20.00G of 15.75G hbm.",
-            keywords="of memory in memory",
-            pattern=r"an out of memory in memory space (?P<space>hbm|[vsc]mem|sflag|host)",
-            details=[r"Used {used} of {capacity}", r"allocation with size {requested} and limit {limit}"],
+            keywords=["of memory in memory", "mem capacity", "hbm capacity"],
+            pattern=r"""
+                an out of memory in memory space (?P<space>hbm|[vsc]mem|sflag|host)
+                (?:\. Used {used} of {capacity}(?: \w{3,5}?\. Exceeded)?)?
+                |Used {used} of {capacity} (?:hbm|vmem)\. Exceeded (?P<exceeded>hbm|vmem) capacity
+            """,
+            details=r"allocation with size {requested} and limit {limit}",
             facts=_TPU,
             refine=_program,
         ),
@@ -78,6 +83,23 @@ class XlaBackend:
                 r"region of free memory is {largest_free}|and {largest_free} reservable",
             ],
             facts=_TPU,
+        ),
+        Format(
+            name="tpu-allocation",
+            versions="libtpu",
+            sample="RESOURCE_EXHAUSTED: Allocation (size=34359738368) would exceed memory (size=17179869184)",
+            keywords="exceed memory",
+            pattern=r"Allocation \(size={requested}\) would exceed memory \(size={total}\)",
+            facts=_TPU,
+        ),
+        Format(
+            name="xla-buffers",
+            role="detail",
+            versions="JAX up to 0.4, TensorFlow 2",
+            sample="BufferAssignment OOM Debugging.",
+            keywords="OOM Debugging",
+            pattern=r"Buffer Assignment OOM Debugging",
+            facts=_DEVICE,
         ),
         *bfc.FORMATS,
         Format(

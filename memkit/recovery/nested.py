@@ -82,7 +82,7 @@ def count_rows(batch: Any) -> int:
 
 
 def _may_be_images(value: Any) -> bool:
-    shapes = [getattr(item, "shape", ()) for item in value] if isinstance(value, list) else []
+    shapes: list[Any] = [getattr(item, "shape", ()) for item in value] if isinstance(value, list) else []
     return len(shapes) > 1 and all(len(shape) == 3 and shape[0] == _COLOURS for shape in shapes)
 
 
