@@ -1,6 +1,6 @@
 """memkit's backend for TensorFlow. It imports without TensorFlow, and uses only the public plugin contract."""
 
-from memkit_tf import batches, gradients, holders, limits, messages, remedies, usage
+from memkit_tf import batches, gradients, holders, limits, messages, remedies, trials, usage
 
 
 class TensorFlowBackend:
@@ -27,6 +27,7 @@ class TensorFlowBackend:
     is_array = staticmethod(batches.is_array)
     concatenate = staticmethod(batches.concatenate)
     wait_for = staticmethod(batches.wait_for)
+    guard_trial = staticmethod(trials.guard_trial)
     gradient_step = staticmethod(gradients.gradient_step)
 
 

@@ -51,7 +51,9 @@ def _in_context(failure: Failure, excerpt: Excerpt) -> Failure:
     ):
         stage = stage or "weights"  # Keras's default initialiser
     failure = evolve(failure, operation=operation, location=location, stage=stage)  # type: ignore[arg-type]
-    failure = evolve(failure, eager=bool(op) and not node and "__inference" not in (operation or ""))
+    # A graph, a tape and a layer all drop their intermediate results as the exception passes.
+    unwinds = node or re.search(r"__inference|backprop\.py|when calling|keras", f"{operation}{excerpt.traceback}")
+    failure = evolve(failure, eager=bool(op) and not unwinds)
     if failure.memory is None:
         # A _Recv node only waits for the failed one, on another device.
         own_node = node[2] if node and not re.match(r"\s?=\s?_(?:Host)?Recv", node[2]) else ""

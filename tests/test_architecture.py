@@ -52,7 +52,7 @@ def test_backends_use_only_public_names(folder):
 
 def test_the_two_backends_mirror_each_other():
     torch, tensorflow = ({path.stem for path in (ROOT / name).glob("*.py")} for name in BACKENDS[:2])
-    assert torch - {"distributed"} == tensorflow - {"internals"}
+    assert torch - {"distributed"} == tensorflow - {"internals", "trials"}
 
 
 @pytest.mark.parametrize("folder", ["memkit", *BACKENDS[:2]])

@@ -16,5 +16,7 @@ class Scene:
     budget_bytes: int | None = None
     """What ``limit`` allows the whole process on the device."""
     holders: tuple[Holder, ...] = ()
+    progress: float | None = None
+    """Roughly how much of the model the failed pass had gone through."""
     growth: Growth | None = None
     notes: tuple[str, ...] = ()

@@ -9,7 +9,7 @@ from memkit.diagnosis.figures import capacity
 from memkit.diagnosis.incidents import filled
 from memkit.diagnosis.scene import Scene
 from memkit.limits.coordinator import coordinator
-from memkit.live.holders import census, holders
+from memkit.live.holders import census, holders, progress
 from memkit.live.usage import device_of, device_usage
 from memkit.live.watch import growth_before
 from memkit.model import Allocator, Device, DeviceUsage, Failure, format_size
@@ -35,14 +35,14 @@ def gather(error: BaseException, link: BaseException, failure: Failure) -> tuple
     framework = failure.framework or (names[0] if len(names) == 1 else None)
     pool, index = card.allocators.get(framework or ""), card.device.index or 0
     failure, notes = _with_figures(failure, card, pool)
+    groups = census(card.device, frames, framework=framework) if pool else {}
     here, numbered = coordinator.visibility.current()[index], coordinator.visibility.numbered()
     return failure, Scene(
         neighbours={name: other for name, other in card.allocators.items() if name != framework},
         other_devices=tuple(device_of(other, number) for number, other in enumerate(numbered) if other != here),
         budget_bytes=coordinator.budget_on(here),
-        holders=holders(census(card.device, frames, framework=framework), pool.allocated_bytes, failure)
-        if pool
-        else (),
+        holders=holders(groups, pool.allocated_bytes, failure) if pool else (),
+        progress=progress(groups),
         growth=growth_before(link, frames, index),
         notes=notes,
     )
@@ -69,7 +69,8 @@ def _failing_card(failure: Failure, cards: tuple[DeviceUsage, ...]) -> DeviceUsa
 def _with_figures(failure: Failure, card: DeviceUsage, pool: Allocator | None) -> tuple[Failure, tuple[str, ...]]:
     notes: tuple[str, ...] = ()
     is_stated = failure.allocator is not None and failure.allocator.allocated_bytes is not None
-    if pool and not is_stated and not failure.eager and pool.peak_bytes and pool.allocated_bytes is not None:
+    is_intact = failure.eager and failure.requested_bytes is not None
+    if pool and not is_stated and not is_intact and pool.peak_bytes and pool.allocated_bytes is not None:
         room = (capacity(pool, card.device) or 0) - pool.allocated_bytes
         if pool.peak_bytes > pool.allocated_bytes * 1.01 and (failure.requested_bytes or 0) <= room:
             # A graph frees its intermediate results before the exception arrives.

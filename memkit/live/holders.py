@@ -30,6 +30,8 @@ class Group(NamedTuple):
     bytes: int
     storages: int
     largest: Holding
+    in_graph: bool
+    """Whether an autograd graph holds the largest too."""
 
 
 Census = dict[tuple[Category, str], Group]
@@ -53,10 +55,11 @@ def census(
 ) -> Census:
     """``failed`` are a traceback's frames. The result refers to no tensor and no frame."""
     claims: dict[int, _Claim] = {}
+    in_graphs: set[int] = set()
     for backend, lister in active(ListsHolders):
         if framework in (None, backend.name):
             with guarded(backend.name, "list its holders"):
-                _Scan(lister, device, claims).run(failed, named_only)
+                _Scan(lister, device, claims, in_graphs).run(failed, named_only)
     members: dict[tuple[Category, str], list[Holding]] = {}
     variables = {}
     for _, variable, name, holding in claims.values():
@@ -64,14 +67,26 @@ def census(
         variables[name] = variable
     size = attrgetter("bytes")
     return {
-        key: Group(variables[key[1]], sum(map(size, held)), len(held), max(held, key=size))
+        key: Group(variables[key[1]], sum(map(size, held)), len(held), largest, largest.address in in_graphs)
         for key, held in members.items()
+        for largest in [max(held, key=size)]
     }
 
 
+def progress(groups: Census) -> float | None:
+    """The part of the weight matrices that autograd has saved, which is about how far the forward pass has come."""
+    weights = [
+        group for (kind, _), group in groups.items() if kind == "parameters" and len(group.largest.shape or ()) > 1
+    ]
+    reached = sum(group.in_graph for group in weights)
+    return reached / len(weights) if reached else None
+
+
 class _Scan:
-    def __init__(self, lister: ListsHolders, device: Device | None, claims: dict[int, _Claim]) -> None:
-        self._lister, self._device, self._claims = lister, device, claims
+    def __init__(
+        self, lister: ListsHolders, device: Device | None, claims: dict[int, _Claim], in_graphs: set[int]
+    ) -> None:
+        self._lister, self._device, self._claims, self._in_graphs = lister, device, claims, in_graphs
         self._types = expect(lister.holder_types(), tuple)
         self._is_holder: dict[int, bool] = {}
         self._seen: dict[int, object] = {}
@@ -109,6 +124,8 @@ class _Scan:
             if source == _LIBRARY and holding.category == "other":
                 holding = holding._replace(category="activations")  # a local of the pass that failed
             rank = _CATEGORY_RANK.get(holding.category, 0), source, not holding.indirect
+            if holding.indirect:
+                self._in_graphs.add(holding.address)
             known = self._claims.get(holding.address)
             if known is None or rank > known[0]:
                 self._claims[holding.address] = rank, variable, path + holding.suffix, holding

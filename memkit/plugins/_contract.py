@@ -98,6 +98,14 @@ class ResetsPeaks(Protocol):
 
 
 @runtime_checkable
+class GuardsTrials(Protocol):
+    """For a framework in which running out of memory can damage the model."""
+
+    def guard_trial(self) -> Callable[[], None]:
+        """Called before each trial of ``find_batch_size``. The result is called once a failed one has been freed."""
+
+
+@runtime_checkable
 class ListsHolders(Protocol):
     """Tells which storages its framework's objects keep alive."""
 
@@ -171,6 +179,7 @@ CAPABILITIES: tuple[type, ...] = (
     FindsDevices,
     ReportsUsage,
     ResetsPeaks,
+    GuardsTrials,
     ListsHolders,
     Releases,
     SplitsBatches,

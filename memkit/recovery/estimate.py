@@ -12,6 +12,7 @@ _FIRST_AIM = 0.8
 # Optimizer state hides the growth of small batches, so a jump goes at most this far past what is surely safe.
 _BOLDNESS = 1.5
 _LONGEST_JUMP = 128
+_LONGEST_LATE_JUMP = 1.5
 
 
 class Peak(NamedTuple):
@@ -65,6 +66,8 @@ class Estimator:
             )
             is_near = best >= ceiling * _FIRST_AIM**2
             aim = max(jump, halfway if is_near else best * 1.25)
+            if peak.bytes > peak.capacity / 2:  # a compiler that recomputes to fit flattens the peaks near the top
+                aim = min(aim, best * _LONGEST_LATE_JUMP)
             aim = ceiling if is_near and ceiling == self._maximum else min(aim, best * _LONGEST_JUMP)
         return min(max(int(aim), best + 1), ceiling)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from memkit.diagnosis.figures import capacity
 from memkit.live.usage import device_usage
 from memkit.model import format_size
-from memkit.plugins import ResetsPeaks
+from memkit.plugins import GuardsTrials, ResetsPeaks
 from memkit.plugins._registry import active, guarded
 from memkit.recovery import attempts
 from memkit.recovery.estimate import Estimator, Peak
@@ -59,6 +59,10 @@ def _try(trial: Callable[[int], object], size: int, estimator: Estimator) -> boo
     for backend, meter in active(ResetsPeaks):
         with guarded(backend.name, "reset its peaks"):
             meter.reset_peaks()
+    repairs = {}
+    for backend, guardian in active(GuardsTrials):
+        with guarded(backend.name, "guard a trial"):
+            repairs[backend.name] = guardian.guard_trial()
     try:
         trial(size)
     except Exception as error:
@@ -78,6 +82,9 @@ def _try(trial: Callable[[int], object], size: int, estimator: Estimator) -> boo
         print(f"memkit: a batch of {size} fits{taken}", file=sys.stderr)
         return True
     attempts.free_memory()
+    for name, repair in repairs.items():
+        with guarded(name, "repair a model"):
+            repair()
     print(f"memkit: a batch of {size} does not fit", file=sys.stderr)
     return False
 

@@ -91,3 +91,21 @@ def test_optimizer_state_that_does_not_fit_ends_the_search_with_the_real_error(s
         tell(diagnosis=failure_of(memkit.find_batch_size, trial))
     """)
     assert result["diagnosis"]["remedies"][0]["id"] == "lighter_optimizer"
+
+
+@pytest.mark.tensorflow
+def test_a_keras_model_survives_several_failures_under_xla(simulated):
+    result = simulated(4096).run("""
+        tf = load("tensorflow")
+        import keras
+        model = keras.Sequential([keras.Input([64]), keras.layers.Dense(8192, "relu"), keras.layers.Dense(1)])
+        model.compile("adam", "mse", jit_compile=True)
+        def trial(rows):
+            model.train_on_batch(tf.ones([rows, 64]), tf.ones([rows, 1]))
+        trial(8)
+        size = memkit.find_batch_size(trial, start=400_000, maximum=400_000)
+        trial(size)
+        tell(live=memkit.usage().devices[0].allocators["tensorflow"].allocated_bytes, weights=4 * model.count_params())
+    """)
+    assert result.stderr.count("does not fit") >= 2
+    assert 3 * result["weights"] <= result["live"] < 5 * result["weights"]
