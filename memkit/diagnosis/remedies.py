@@ -213,13 +213,7 @@ def _shrink_activations(case: Case, f: Figures, fixed: int) -> Iterator[Remedy]:
         yield from _stock("smaller_input")
     else:
         text = f"Use a batch below {batch}, the tensor's first dimension." if batch else "Use a smaller batch."
-        if (
-            scaling
-            and f.capacity
-            and 0 < (share := (f.capacity - fixed) / (scaling + (f.request or 0))) < 1 / _HEADROOM
-        ):
-            fits = f"A batch of {int(batch * share)}" if batch and batch * share >= 1 else f"{share:.0%} of it"
-            text += f" {fits} would fit up to this point; the rest of the step may need a smaller one."
+        text += _what_would_fit(f, batch, fixed, scaling)
         yield from (_reworded("smaller_batch", text), _STOCK["split_batch"])
     tensors = [case.failure.tensor, *(holder.tensor for holder in activations)]
     if "mixed_precision" not in case.settings and not any(t and "float16" in (t.dtype or "") for t in tensors):
@@ -227,3 +221,17 @@ def _shrink_activations(case: Case, f: Figures, fixed: int) -> Iterator[Remedy]:
         yield _reworded("mixed_precision", saving) if scaling else _STOCK["mixed_precision"]
     if "checkpointing" not in case.settings:
         yield from _stock("checkpointing")
+
+
+def _what_would_fit(f: Figures, batch: int | None, fixed: int, scaling: int) -> str:
+    if not scaling or not f.capacity:
+        return ""
+    whole_pass = (scaling + (f.request or 0)) / (f.scene.progress or 1)
+    share = (f.capacity - fixed) / whole_pass
+    if not 0.01 < share < 1 / _HEADROOM:
+        return ""
+    share /= _HEADROOM
+    part = f"a batch of {int(batch * share)}" if batch and batch * share >= 1 else f"{share:.0%} of it"
+    if f.scene.progress:
+        return f" The pass was about {f.scene.progress:.0%} through the model, so roughly {part} would fit."
+    return f" Up to this point {part} would fit; the rest of the step may need less."

@@ -9,6 +9,8 @@ from memkit.limits.coordinator import coordinator
 from memkit.model import Limits
 from memkit.plugins._registry import registry, warn
 
+_LOOSENED = "This call of memkit.limit replaces the lower cap that memkit run had set."
+
 
 def limit(
     fraction: float | Mapping[int, float] | None = None,
@@ -33,7 +35,7 @@ def limit(
         for card in coordinator.visibility.current():
             was, now = imposed.on(None, card.total_bytes), coordinator.budget_on(card)
             if was is not None and (now is None or now > was):
-                warn("This call of memkit.limit replaces the lower cap that memkit run had set.")
+                warn(_LOOSENED)
                 break
     broken = [f"The backend {one.name!r} did not load, so it caps nothing: {one.error}" for one in registry().broken]
     for sentence in broken:

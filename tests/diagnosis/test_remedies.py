@@ -88,7 +88,7 @@ def test_leave_room(simulated):
         for piece in (1, 1 / 16, 1 / 1024):
             fill("torch", piece=piece)
         sys.modules["workload"]._kept.pop(0)
-        tell(diagnosis=failure_of(lambda: small[:64].view(8, 8) @ small[:64].view(8, 8)))
+        tell(diagnosis=failure_of(load("torch").conv2d, *[small[:64].view(1, 1, 8, 8)] * 2))
     """
     machine = simulated(8192)
     diagnosis = machine.run(program.format(""))["diagnosis"]
@@ -209,14 +209,14 @@ def test_the_remedies_for_tensorflows_activations(simulated):
                 x = tf.ones([rows, length, 8])
                 for layer in layers:
                     x = tf.nn.relu(layer(x))
-        single = failure_of(forward, 1, 200_000).remedies[0]
-        tell(smaller_input=[single.id, failure_of(forward, 1, 20_000)])
+        single = failure_of(tf.ones, [1, 8192, 4096, 32]).remedies[0]
+        tell(smaller_input=[single.id, failure_of(tf.ones, [1, 2048, 1024, 32])])
         kept = allocate("tensorflow", 3)
         first = failure_of(forward, 32, 1024).remedies[0]
         del kept
         tell(drop_holder=[first.id, failure_of(forward, 32, 1024)])
-        codes = {remedy.id: remedy.code for remedy in failure_of(forward, 100, 1024).remedies}
-        tell(mixed_precision=["mixed_precision", failure_of(forward, 100, 1024, codes["mixed_precision"])])
+        codes = {remedy.id: remedy.code for remedy in failure_of(forward, 80, 1024).remedies}
+        tell(mixed_precision=["mixed_precision", failure_of(forward, 80, 1024, codes["mixed_precision"])])
     """)
     assert result == {id_: [id_, None] for id_ in ("smaller_input", "drop_holder", "mixed_precision")}
 

@@ -40,18 +40,21 @@ def test_a_transformer_with_adamw_that_fails_in_its_forward_pass(simulated):
         tell(
             diagnosis=diagnosis, weights=sum(p.nbytes for p in model.parameters()), after=torch.cuda.memory_allocated()
         )
+        share = int(diagnosis.remedies[0].text.partition("roughly ")[2].partition("%")[0] or 0) / 100
+        tell(fits=[failure_of(step, int(256 * share * factor)) is None for factor in (1, 1.5)] if share else None)
+        tell(sees=hasattr(torch._C._autograd.SavedTensor, "data"))
     """)
     holders, weights = result["diagnosis"]["holders"], result["weights"]
     sizes = totals(holders)
     assert [sizes[name] for name in ("parameters", "gradients", "optimizer")] == pytest.approx(
         [weights, weights, 2 * weights], rel=0.02
     )
-    assert sizes.get("unattributed", 0) < 0.1 * sum(sizes.values())
+    assert (sizes.get("unattributed", 0) < 0.1 * sum(sizes.values())) == result["sees"]
     assert by_name(holders).get("freed before inspection", {"bytes": 0})["bytes"] < 0.1 * sum(sizes.values())
     assert {"model.embed.weight", "model.embed.weight.grad", "optimizer.state"} <= by_name(holders).keys()
     assert result["allocations"] == 0
     assert result["after"] < 4 * weights + 100 * MIB
-    assert "would fit" in result["diagnosis"]["remedies"][0]["text"]
+    assert result["fits"] == ([True, False] if result["sees"] else None)
 
 
 @pytest.mark.tensorflow
