@@ -87,7 +87,8 @@ def test_leave_room(simulated):
         small = allocate("torch", 0.001)
         for piece in (1, 1 / 16, 1 / 1024):
             fill("torch", piece=piece)
-        sys.modules["workload"]._kept.pop(0)
+        kept = sys.modules["workload"]._kept
+        del kept[0], kept[-1]  # cached, so the pool has room while the card has none
         tell(diagnosis=failure_of(load("torch").conv2d, *[small[:64].view(1, 1, 8, 8)] * 2))
     """
     machine = simulated(8192)
@@ -215,8 +216,8 @@ def test_the_remedies_for_tensorflows_activations(simulated):
         first = failure_of(forward, 32, 1024).remedies[0]
         del kept
         tell(drop_holder=[first.id, failure_of(forward, 32, 1024)])
-        codes = {remedy.id: remedy.code for remedy in failure_of(forward, 80, 1024).remedies}
-        tell(mixed_precision=["mixed_precision", failure_of(forward, 80, 1024, codes["mixed_precision"])])
+        codes = {remedy.id: remedy.code for remedy in failure_of(forward, 48, 1024).remedies}
+        tell(mixed_precision=["mixed_precision", failure_of(forward, 48, 1024, codes["mixed_precision"])])
     """)
     assert result == {id_: [id_, None] for id_ in ("smaller_input", "drop_holder", "mixed_precision")}
 
