@@ -54,7 +54,7 @@ def tests(session):
 def oldest(session, framework):
     """The oldest supported version of a framework. The simulator is built from the newest, so run ``tests`` first."""
     session.install("-e", ".", *PYTEST, *NOTEBOOK, *OLDEST[framework])
-    library = session.run(".nox/tests/bin/python", "tests/gpusim", "--build", external=True, silent=True)
+    library = session.run(".nox/tests/bin/python", "tests/gpusim", "--build", external=True, silent=True) or ""
     pytest(session, "-m", f"{framework} and not packaging", env={"GPUSIM_LIBRARY": library.strip()})
 
 

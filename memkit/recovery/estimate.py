@@ -1,10 +1,12 @@
 """Chooses the next batch size to try from the peaks and failures so far. Pure arithmetic."""
 
 import math
+from itertools import pairwise
 from typing import NamedTuple
 
 # Close enough to stop. Pools round and fragment, so the last few per cent cannot be predicted or relied on.
 _TOLERANCE = 0.04
+_ERRATIC_TOLERANCE = 0.10
 _BLIND_TOLERANCE = 0.01
 _BLIND_GROWTH = 4
 # A jump aims this far below the estimate: a success sharpens the estimate, and a failure can take ten seconds.
@@ -49,27 +51,33 @@ class Estimator:
             return max(self._bound // _BLIND_GROWTH, 1)
         peak, predicted = self.ran[best], self._predicted()
         ceiling = min(self._bound, predicted or self._bound)
-        if best >= ceiling or (
-            ceiling < self._maximum and best >= ceiling * (1 - (_TOLERANCE if peak else _BLIND_TOLERANCE))
-        ):
+        tolerance = _BLIND_TOLERANCE if peak is None else _ERRATIC_TOLERANCE if self._is_erratic() else _TOLERANCE
+        if best >= ceiling or (ceiling < self._maximum and best >= ceiling * (1 - tolerance)):
             return None
         halfway = math.sqrt(best * (ceiling + 1))
         if peak is None:
             aim = halfway if self._failed else best * _BLIND_GROWTH
-        elif ceiling == self._maximum and self._safe(best, peak) * _FIRST_AIM >= ceiling:
-            aim = ceiling
         elif self._failed and ceiling == self._failed - 1:
             aim = max(halfway, min(self._safe(best, peak), ceiling) * _FIRST_AIM) if self._failures == 1 else halfway
+        elif best >= ceiling * _FIRST_AIM**2:
+            aim = ceiling if ceiling == self._maximum else halfway if self._failed else ceiling * (1 - tolerance / 2)
         else:
-            jump = min(
-                (predicted or math.inf) * _FIRST_AIM, self._safe(best, peak) * (_BOLDNESS if predicted else _FIRST_AIM)
-            )
-            is_near = best >= ceiling * _FIRST_AIM**2
-            aim = max(jump, halfway if is_near else best * 1.25)
-            if peak.bytes > peak.capacity / 2:  # a compiler that recomputes to fit flattens the peaks near the top
-                aim = min(aim, best * _LONGEST_LATE_JUMP)
-            aim = ceiling if is_near and ceiling == self._maximum else min(aim, best * _LONGEST_JUMP)
+            aim = self._jump(best, peak, predicted)
         return min(max(int(aim), best + 1), ceiling)
+
+    def _jump(self, best: int, peak: Peak, predicted: int | None) -> float:
+        safe = self._safe(best, peak)
+        aim = min(predicted * _FIRST_AIM, safe * _BOLDNESS) if predicted else safe * _FIRST_AIM
+        # A compiler that recomputes to fit flattens the peaks near the top.
+        if peak.bytes - peak.resting > peak.capacity / 2:
+            return min(aim, best * _LONGEST_LATE_JUMP) if predicted else best * _LONGEST_LATE_JUMP
+        return min(max(aim, best * (_LONGEST_LATE_JUMP if predicted else 2)), best * _LONGEST_JUMP)
+
+    def _is_erratic(self) -> bool:
+        """Whether what a row costs has fallen between two large trials, as it does when XLA changes its plan."""
+        large = sorted((size, peak) for size, peak in self.ran.items() if peak and peak.bytes > peak.capacity / 2)
+        costs = [(peak.bytes - peak.resting) / size for size, peak in large if peak.resting < peak.bytes / 4]
+        return any(later < earlier * (1 - 2 * _TOLERANCE) for earlier, later in pairwise(costs))
 
     @staticmethod
     def _safe(size: int, peak: Peak) -> float:
