@@ -17,6 +17,9 @@ class _Fractions:
     def __init__(self, name: str) -> None:
         torch, setter = imported("torch"), f"_{name}_setMemoryFraction"
         self._module, self._set = getattr(torch, name), getattr(torch._C, setter)
+        # The public functions go by device_count(), which in older versions believes a variable that was set too late.
+        self._get = getattr(torch._C, f"_{name}_getMemoryFraction", None)  # from 2.6
+        self.device_count: int = getattr(torch._C, f"_{name}_getDeviceCount")()
         self._ours: dict[int, float] = {}
         self._theirs: dict[int, float] = {}
         # Below set_per_process_memory_fraction, since a call of that may be what is starting CUDA right now.
@@ -28,9 +31,9 @@ class _Fractions:
 
     def cap(self, index: int, size: int | None) -> None:
         module = self._module
-        if index not in self._ours and hasattr(module, "get_per_process_memory_fraction"):  # from 2.6
-            self._theirs[index] = module.get_per_process_memory_fraction(index)
-        self._ours[index] = 1.0 if size is None else min(size / module.get_device_properties(index).total_memory, 1.0)
+        if index not in self._ours and self._get:
+            self._theirs[index] = self._get(index)
+        self._ours[index] = 1.0 if size is None else min(size / module._get_device_properties(index).total_memory, 1.0)
         self._set(min(self._ours[index], self._theirs.get(index) or 1.0), index)
         if size is not None and module.memory_reserved(index) > size:
             module.empty_cache()  # cached blocks would go on serving requests above the cap
@@ -73,7 +76,7 @@ def apply_share(share: Share) -> list[str]:
         )
     elif name in _fractions or module.is_initialized() or threading.get_ident() == _starting_thread:
         fractions = _fractions.get(name) or _fractions.setdefault(name, _Fractions(name))
-        for index, cap in enumerate(share.caps[: module.device_count()]):
+        for index, cap in enumerate(share.caps[: fractions.device_count]):
             fractions.cap(index, cap)
     else:
         return knobs

@@ -3,6 +3,7 @@
 import re
 import sys
 
+import psutil
 import pytest
 
 import memkit
@@ -66,7 +67,7 @@ def test_free_device_and_stop_process(simulated):
         other.stdout.readline()
         diagnosis = machine.run(program.format(""))["diagnosis"]
         assert (diagnosis["cause"], diagnosis["remedies"][0]["id"]) == ("other_process", "free_device")
-        assert f"process {other.pid} (python)" in " ".join(diagnosis["evidence"])
+        assert f"process {other.pid} ({psutil.Process(other.pid).name()})" in " ".join(diagnosis["evidence"])
         assert machine.run(program.format(diagnosis["remedies"][0]["code"]))["diagnosis"] is None
         other.communicate("\n")
     assert machine.run(program.format(""))["diagnosis"] is None
@@ -84,12 +85,10 @@ def test_share_process(gpu):
 def test_leave_room(simulated):
     program = """
         {}
-        small = allocate("torch", 0.001)
+        image = load("torch").empty(1, 1, 8, 8, device="cuda")  # its segment has room for the output
         for piece in (1, 1 / 16, 1 / 1024):
             fill("torch", piece=piece)
-        kept = sys.modules["workload"]._kept
-        del kept[0], kept[-1]  # cached, so the pool has room while the card has none
-        tell(diagnosis=failure_of(load("torch").conv2d, *[small[:64].view(1, 1, 8, 8)] * 2))
+        tell(diagnosis=failure_of(load("torch").conv2d, image, image))
     """
     machine = simulated(8192)
     diagnosis = machine.run(program.format(""))["diagnosis"]

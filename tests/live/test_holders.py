@@ -125,7 +125,9 @@ def test_what_autograd_saved_is_found_without_unpacking_it(gpu):
     """)
     assert result["calls"] == 1
     largest = result["holders"][0]
-    assert largest["category"] == ("activations" if result["sees"] else "unattributed")
+    assert (largest["category"], largest["name"]) == (
+        ("activations", "losses") if result["sees"] else ("other", "<unnamed Tensor>")
+    )
     assert largest["bytes"] == pytest.approx(20 * MIB, rel=0.01)
 
 
