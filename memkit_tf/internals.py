@@ -1,6 +1,5 @@
 """Every use of TensorFlow's private API. The tests call each one, so they fail when one moves."""
 
-import ctypes
 import functools
 import glob
 import inspect
@@ -11,7 +10,9 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from memkit.plugins import imported
+from memkit.plugins import has_cuda_context, imported
+
+_NAMES_ITS_DRIVER_THREAD = (2, 22)
 
 _listing = threading.local()
 
@@ -25,6 +26,11 @@ def _context() -> Any:
     return _private("eager.context").context_safe()
 
 
+def eager_config() -> Any:
+    """What ``tf.config`` has been told, as a ConfigProto."""
+    return _private("eager.context").context().config
+
+
 def eager_has_started() -> bool:
     return _context() is not None and bool(_context()._initialized)
 
@@ -34,20 +40,19 @@ def session_has_started() -> bool:
 
 
 def may_have_listed_devices() -> bool:
-    """``list_local_devices`` leaves no trace in Python: only TensorFlow's driver thread, and a CUDA context."""
+    """``list_local_devices`` leaves no trace in Python: only a CUDA context, which anything could have opened."""
+    version = tuple(map(int, imported("tensorflow").__version__.split(".")[:2]))
+    if version >= _NAMES_ITS_DRIVER_THREAD and b"tf_cuda_driver" not in _thread_names():
+        return False
+    return has_cuda_context(0)
+
+
+def _thread_names() -> set[bytes]:
     names = set()
     for path in glob.glob("/proc/self/task/*/comm"):
         with suppress(OSError):  # the thread has ended
             names.add(Path(path).read_bytes().strip())
-    if b"tf_cuda_driver" not in names:
-        return False
-    flags, active = ctypes.c_uint(), ctypes.c_int()
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return False
-    driver.cuDevicePrimaryCtxGetState(0, ctypes.byref(flags), ctypes.byref(active))
-    return bool(active.value)
+    return names
 
 
 def intercept(before_eager: Callable[[], None], before_session: Callable[[Any], Any]) -> None:
@@ -90,7 +95,7 @@ def _with_config(constructor: Callable[..., None], replace: Callable[[Any], Any]
         bound = signature.bind(*args, **kwargs)
         config = bound.arguments.get("config")
         if config is None:
-            config = _private("eager.context").context().config
+            config = eager_config()
         if isinstance(config, imported("tensorflow").compat.v1.ConfigProto):
             bound.arguments["config"] = replace(config)
         constructor(*bound.args, **bound.kwargs)

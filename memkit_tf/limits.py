@@ -65,10 +65,9 @@ def apply_share(share: Share) -> list[str]:
 
 def _verify(share: Share) -> None:
     """Where the allocators exist already, TensorFlow accepts a cap and ignores it."""
-    ceilings = internals.listed_ceilings(_capped(None, share))
-    if any(
-        cap and ceiling > cap for cap, ceiling in zip(filter(lambda cap: cap != 0, share.caps), ceilings, strict=False)
-    ):
+    ceilings = internals.listed_ceilings(_capped(internals.eager_config(), share))
+    caps = [cap for cap in share.caps if cap != 0]
+    if any(cap and ceiling > cap for cap, ceiling in zip(caps, ceilings, strict=False)):
         fixed_caps.clear()
         raise LimitError(
             "TensorFlow had made its GPU allocators before memkit.limit, so the cap would not hold. Move the call "
@@ -109,8 +108,7 @@ def _most_of(share: Share, index: int) -> int:
 def _capped(config: Any, share: Share) -> Any:
     """A copy of a session's ConfigProto with the cap in it. Such a config ignores what ``tf.config`` was told."""
     capped = imported("tensorflow").compat.v1.ConfigProto()
-    if config is not None:
-        capped.CopyFrom(config)
+    capped.CopyFrom(config)
     options = capped.gpu_options
     listed = [int(index) for index in options.visible_device_list.split(",") if index.strip()]
     indexes = (listed or list(range(len(share.caps))))[: capped.device_count.get("GPU", len(share.caps))]

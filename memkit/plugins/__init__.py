@@ -21,7 +21,7 @@ from memkit.plugins._contract import (
     SplitsBatches,
 )
 from memkit.plugins._formats import Excerpt, Format, Role
-from memkit.plugins._helpers import imported, is_library_file, with_allocator
+from memkit.plugins._helpers import has_cuda_context, imported, is_library_file, with_allocator
 from memkit.plugins._values import Advice, Case, Holding, Pool, Share
 
 __all__ = [
@@ -47,6 +47,7 @@ __all__ = [
     "Role",
     "Share",
     "SplitsBatches",
+    "has_cuda_context",
     "imported",
     "is_library_file",
     "with_allocator",

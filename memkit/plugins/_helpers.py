@@ -35,6 +35,13 @@ def after_import(module: str, callback: Callable[[], None]) -> None:
     wrapt.register_post_import_hook(finished, module)
 
 
+def has_cuda_context(index: int) -> bool:
+    """Whether anything in this process has opened CUDA's context on a card. Asking does not start CUDA. Linux only."""
+    from memkit.probes.cuda import has_context
+
+    return has_context(index)
+
+
 def is_library_file(path: str) -> bool:
     """Whether a path in a traceback is installed code rather than the user's."""
     return path.startswith(_OWN_PREFIXES) or _LIBRARY.search(path) is not None

@@ -79,6 +79,16 @@ def _fastest_first() -> list[str]:
     return listing.stdout.split()
 
 
+def has_context(index: int) -> bool:
+    if not has_read_visibility():
+        return False
+    import ctypes
+
+    flags, active = ctypes.c_uint(), ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDevicePrimaryCtxGetState(index, ctypes.byref(flags), ctypes.byref(active))
+    return bool(active.value)
+
+
 def has_read_visibility() -> bool:
     """Whether anything here has called the driver, which reads CUDA_VISIBLE_DEVICES only once.
 

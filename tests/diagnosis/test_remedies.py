@@ -215,8 +215,9 @@ def test_the_remedies_for_tensorflows_activations(simulated):
         first = failure_of(forward, 32, 1024).remedies[0]
         del kept
         tell(drop_holder=[first.id, failure_of(forward, 32, 1024)])
-        codes = {remedy.id: remedy.code for remedy in failure_of(forward, 48, 1024).remedies}
-        tell(mixed_precision=["mixed_precision", failure_of(forward, 48, 1024, codes["mixed_precision"])])
+        rows, diagnosis = next((rows, found) for rows in range(40, 200, 8) if (found := failure_of(forward, rows, 1024)))
+        code = next(remedy.code for remedy in diagnosis.remedies if remedy.id == "mixed_precision")
+        tell(mixed_precision=["mixed_precision", failure_of(forward, rows, 1024, code)])
     """)
     assert result == {id_: [id_, None] for id_ in ("smaller_input", "drop_holder", "mixed_precision")}
 

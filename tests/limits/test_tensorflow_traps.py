@@ -84,6 +84,19 @@ def test_a_listing_that_torch_hides_is_caught_at_the_start(gpu):
     assert result["error"].startswith("LimitError: TensorFlow had made its GPU allocators")
 
 
+@pytest.mark.torch
+def test_looking_for_a_hidden_listing_keeps_the_users_logical_devices(gpu):
+    result = gpu.run("""
+        memkit.limit(0.5, shares={"torch": 1, "tensorflow": 1})
+        allocate("torch", 0.001)
+        config = load("tensorflow").config
+        halves = [config.LogicalDeviceConfiguration(2 * eighth() >> 20)] * 2
+        config.set_logical_device_configuration(config.list_physical_devices("GPU")[0], halves)
+        tell(filled=[fill("tensorflow", device) for device in (0, 1)])
+    """)
+    assert all(0.75 <= filled <= 1 for filled in result["filled"])
+
+
 def test_the_async_allocator_is_refused_before_the_import(gpu):
     result = gpu.run(
         'tell(error=attempt(memkit.limit, 0.5), off=attempt(memkit.limit, 0.5, shares={"tensorflow": 0}))',

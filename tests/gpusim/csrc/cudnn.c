@@ -84,6 +84,28 @@ int cudnnBackendGetAttribute(void *descriptor, int attribute, int type, int64_t 
     return OK;
 }
 
+/* The older convolution API, to which TensorFlow 2.16's XLA falls back. */
+
+#define NEEDS_NO_WORKSPACE(name)                                                                         \
+    int name(void *handle, void *a, void *b, void *convolution, void *c, int algorithm, size_t *bytes) { \
+        *bytes = 0;                                                                                      \
+        return OK;                                                                                       \
+    }
+
+NEEDS_NO_WORKSPACE(cudnnGetConvolutionForwardWorkspaceSize)
+NEEDS_NO_WORKSPACE(cudnnGetConvolutionBackwardDataWorkspaceSize)
+NEEDS_NO_WORKSPACE(cudnnGetConvolutionBackwardFilterWorkspaceSize)
+
+int cudnnSetConvolutionMathType(int *descriptor, int type) {
+    *descriptor = type;
+    return OK;
+}
+
+int cudnnGetConvolutionMathType(int *descriptor, int *type) {
+    *type = *descriptor;
+    return OK;
+}
+
 /* Batch normalisation. */
 
 int cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize(void *handle, int mode, int operations, void *x, void *z,
