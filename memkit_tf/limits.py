@@ -65,9 +65,9 @@ def apply_share(share: Share) -> list[str]:
 
 def _verify(share: Share) -> None:
     """Where the allocators exist already, TensorFlow accepts a cap and ignores it."""
-    ceilings = internals.listed_ceilings(_capped(internals.eager_config(), share))
-    caps = [cap for cap in share.caps if cap != 0]
-    if any(cap and ceiling > cap for cap, ceiling in zip(caps, ceilings, strict=False)):
+    config = _capped(internals.eager_config(), share)
+    caps = [size * _MIB for card in config.gpu_options.experimental.virtual_devices for size in card.memory_limit_mb]
+    if any(ceiling > cap for cap, ceiling in zip(caps, internals.listed_ceilings(config), strict=False)):
         fixed_caps.clear()
         raise LimitError(
             "TensorFlow had made its GPU allocators before memkit.limit, so the cap would not hold. Move the call "

@@ -1,5 +1,6 @@
 """``memkit run`` around programs that do not know of it."""
 
+import functools
 import os
 import pty
 import signal
@@ -82,7 +83,9 @@ def test_a_background_process_keeps_its_output(cpu):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP])
 def test_a_signal_reaches_the_command_and_its_death_is_mirrored(cpu, number):
-    with cpu.start(*RUN, "--", "sh", "-c", "echo; exec sleep 60") as launcher:
+    # A test run in the background, or under nohup, has inherited an order to ignore some of these.
+    heed = functools.partial(signal.signal, number, signal.SIG_DFL)
+    with cpu.start(*RUN, "--", "sh", "-c", "echo; exec sleep 60", preexec_fn=heed) as launcher:
         launcher.stdout.readline()
         launcher.send_signal(number)
         assert launcher.stdout.read() == ""
