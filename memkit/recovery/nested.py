@@ -76,7 +76,7 @@ def count_rows(batch: Any) -> int:
         found = f"first axes of {sorted(lengths)}" if lengths else f"no array or list in this {type(batch).__name__}"
         raise MemkitError(
             f"Cannot split the batch: found {found}. Give every array one row for each example, and pass whatever "
-            "all examples share in another way, such as a closure."
+            "all examples share in another way, such as a closure. An array needs a backend that can split it."
         )
     return lengths.pop()
 
@@ -95,6 +95,8 @@ def cut(batch: Any, start: int, stop: int) -> Any:
             "Pass a tuple for the latter; for the former, pass a list of indexes and look the images up."
         )
     parts = _parts(batch)
+    if parts is None and len(getattr(batch, "shape", ())):
+        raise MemkitError(f"No memkit backend can split a {type(batch).__name__}. Pass a plain array in its place.")
     return batch if parts is None else _rebuilt(batch, [cut(part, start, stop) for part in parts])
 
 
@@ -118,7 +120,12 @@ def join(outputs: Sequence[Any], rows: Sequence[int]) -> Any:
             f"Cannot join the pieces' outputs: {rows[0]} rows gave an array of shape {tuple(first.shape)}. Return one "
             "row for each example, and reduce afterwards."
         )
-    if isinstance(first, list) and has_one_per_row(len) and not _is_structure(outputs, rows):
+    if isinstance(first, list) and has_one_per_row(len):
+        if set(rows) == {1} and all(any(_arrays(output)) and is_square(output, 1) for output in outputs):
+            raise MemkitError(
+                "Cannot tell whether this list holds one output for each example, or one array with a row for each. "
+                "Return a tuple for the latter; for the former, drop each output's first axis of 1."
+            )
         return [item for output in outputs for item in output]
     if isinstance(first, Mapping) and any(list(output) != list(first) for output in outputs):
         merged = {key: value for output in outputs for key, value in output.items()}
@@ -135,7 +142,10 @@ def join(outputs: Sequence[Any], rows: Sequence[int]) -> Any:
     )
 
 
-def _is_structure(outputs: Sequence[list[Any]], rows: Sequence[int]) -> bool:
-    """Whether lists that happen to be as long as their pieces are several outputs rather than one for each row."""
-    is_by_row = (set(_lengths(output)) == {count} for output, count in zip(outputs, rows, strict=True))
-    return len(set(rows)) == 1 and any(_arrays(outputs[0])) and all(is_by_row)
+def is_square(output: Any, rows: int) -> bool:
+    """Whether more than one of an output's axes, a list included, is as long as its piece."""
+    if isinstance(output, list) and len(output) == rows and any(_arrays(output)):
+        return set(_lengths(output)) == {rows}
+    if (parts := _parts(output)) is not None:
+        return any(is_square(part, rows) for part in parts)
+    return any(rows in tuple(array.shape)[1:] for (array,) in _arrays(output))

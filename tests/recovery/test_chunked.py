@@ -63,6 +63,24 @@ def test_a_mapping_with_a_key_for_each_row_is_merged():
     assert {key: value[0] for key, value in embed(list("abcd")).items()} == {"a": 97, "b": 98, "c": 99, "d": 100}
 
 
+@pytest.mark.parametrize("most", [2, 3, 4])
+@pytest.mark.parametrize("width", [2, 4])
+def test_a_list_as_long_as_its_piece_is_joined_as_the_whole_call_would_give_it(most, width):
+    x = numpy.arange(8 * width).reshape(8, width)
+    for function in (list, lambda piece: list(piece.T)):
+        numpy.testing.assert_equal(memkit.chunked(fitting(most, function))(x), function(x))
+
+
+def test_a_call_with_only_keywords_has_them_cut():
+    add = memkit.chunked(lambda *, x, y: fitting(2, lambda piece: piece + y)(x))
+    assert list(add(x=numpy.arange(5), y=numpy.arange(5))) == [0, 2, 4, 6, 8]
+
+
+def test_pieces_of_one_row_cannot_show_what_a_list_of_one_is():
+    with pytest.raises(memkit.MemkitError, match="Cannot tell whether"):
+        memkit.chunked(fitting(1, lambda piece: [piece]))(numpy.ones([3, 2]))
+
+
 def test_other_errors_pass_through_even_while_an_oom_is_handled():
     calls, error = [], KeyError("x")
 
@@ -92,6 +110,8 @@ def test_one_row_that_does_not_fit_raises_the_error_with_its_diagnosis():
         (lambda piece: {str(piece[0]): piece}, numpy.arange(4), "keys differ"),
         (numpy.sum, numpy.ones(4), "one row for each"),
         (numpy.transpose, numpy.ones([4, 3]), "one row for each"),
+        (numpy.transpose, numpy.ones([4, 2]), "one row for each"),
+        (len, {"x": numpy.ones(4), "y": memoryview(b"abcd")}, "split a memoryview"),
     ],
 )
 def test_what_cannot_be_cut_or_joined_is_refused(function, batch, message):
