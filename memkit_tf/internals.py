@@ -39,6 +39,10 @@ def session_has_started() -> bool:
     return bool(_private("client.session")._python_session_create_counter.get_cell().value())
 
 
+def has_compiled_with_xla() -> bool:
+    return bool(_private("eager.polymorphic_function.polymorphic_function")._tf_function_counter.get_cell("1").value())
+
+
 def may_have_listed_devices() -> bool:
     """``list_local_devices`` leaves no trace in Python: only a CUDA context, which anything could have opened."""
     version = tuple(map(int, imported("tensorflow").__version__.split(".")[:2]))

@@ -1,7 +1,10 @@
-"""Repairs Keras models after XLA has run out of memory in a training step.
+"""Guards against the two kinds of damage that XLA does when it runs out of memory in a training step.
 
-XLA takes over a variable's buffer to update it in place, and frees that buffer if it then fails. The variable is left
+It takes over a variable's buffer to update it in place, and frees that buffer if it then fails. The variable is left
 pointing at free memory: training on goes wrong in silence, and a second failure or the exit aborts the process.
+
+It allocates its one large buffer first, and never frees it if a small output then finds no room. That happens when the
+large one nearly fits, since the pool hands out its last piece whole.
 """
 
 import ctypes
@@ -11,15 +14,32 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from memkit.plugins import imported
-from memkit_tf import usage
+from memkit_tf import internals, usage
 
 # A variable that is not trained is updated only if it is a statistic or a seed, and those are small.
 _SMALL = 1 << 20
+_HOLES = 8
+_HOLE_FLOATS = 1 << 14
+
+_walls: list[Any] = []
+"""They outlive the search, so that a size that ran in it also runs afterwards."""
 
 
 def guard_trial() -> Callable[[], None]:
+    if internals.has_compiled_with_xla():
+        _leave_holes()
     before = _live_bytes()
     return lambda: _repair(before - _live_bytes())
+
+
+def _leave_holes() -> None:
+    """Wall off some small free pieces of each pool in use, which a large buffer cannot take."""
+    tf = imported("tensorflow")
+    _walls.clear()
+    for pool in usage.report_usage():
+        if pool.allocator.allocated_bytes:
+            with tf.device(f"GPU:{usage.cards()[pool.device.index or 0].logical[0]}"):
+                _walls.extend([tf.fill([_HOLE_FLOATS], 0.0) for _ in range(2 * _HOLES)][1::2])
 
 
 def _live_bytes() -> int:

@@ -40,6 +40,7 @@ def _settings(grows: bool) -> tuple[str, ...]:
         "growth": grows,
         "malloc_async": os.environ.get("TF_GPU_ALLOCATOR") == "cuda_malloc_async",
         "mixed_precision": "16" in policy,
+        "recomputes": internals.has_compiled_with_xla(),
     }
     return tuple(name for name, is_on in settings.items() if is_on)
 

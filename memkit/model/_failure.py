@@ -64,7 +64,11 @@ class Allocator(Value):
     reserved_is_inferred: bool = False
     """The framework does not tell its pool's size, so it was worked out from the driver's figures."""
     settings: tuple[str, ...] = ()
-    """Options known to be on, so that no remedy recommends them."""
+    """What is known to be on, so that no remedy recommends it or ignores it.
+
+    memkit itself reads ``"mixed_precision"``, ``"checkpointing"``, ``"inference"``, and ``"recomputes"`` for a compiler
+    that trades time for memory as the device fills. It adds ``"memkit"`` where the cap is its own.
+    """
 
     @property
     def unused_bytes(self) -> int | None:

@@ -1,12 +1,10 @@
 """Chooses the next batch size to try from the peaks and failures so far. Pure arithmetic."""
 
 import math
-from itertools import pairwise
 from typing import NamedTuple
 
 # Close enough to stop. Pools round and fragment, so the last few per cent cannot be predicted or relied on.
 _TOLERANCE = 0.04
-_ERRATIC_TOLERANCE = 0.10
 _BLIND_TOLERANCE = 0.01
 _BLIND_GROWTH = 4
 # A jump aims this far below the estimate: a success sharpens the estimate, and a failure can take ten seconds.
@@ -14,7 +12,15 @@ _FIRST_AIM = 0.8
 # Optimizer state hides the growth of small batches, so a jump goes at most this far past what is surely safe.
 _BOLDNESS = 1.5
 _LONGEST_JUMP = 128
-_LONGEST_LATE_JUMP = 1.5
+_SHORTEST_JUMP = 1.5
+# Under a compiler that recomputes, neighbouring sizes get different plans, so a finer search finds only noise.
+_ELASTIC_TOLERANCE = 0.09
+_ELASTIC_AIM = 0.95
+# A size this far above what fits without recomputing shows whether the compiler does it here.
+_PROBE = 1.08
+# A pool hands out its last piece whole, so a peak this high says nothing of what was needed.
+_FULL = 0.99
+_SIGNIFICANT_BITS = 7
 
 
 class Peak(NamedTuple):
@@ -24,6 +30,18 @@ class Peak(NamedTuple):
     capacity: int
     resting: int
     """What was live after it: weights, gradients and optimizer state."""
+    recomputes: bool = False
+    """Whether a compiler may trade time for memory as the device fills."""
+
+    @property
+    def is_large(self) -> bool:
+        return self.bytes - self.resting > (self.capacity - self.resting) / 2
+
+
+def _rounded(size: int) -> int:
+    """Down by under 2%, to a size with small factors. XLA's plans for sizes with a large one take more memory."""
+    spare = max(size.bit_length() - _SIGNIFICANT_BITS, 0)
+    return size >> spare << spare
 
 
 class Estimator:
@@ -38,6 +56,15 @@ class Estimator:
     def best(self) -> int:
         return max((size for size in self.ran if self._failed is None or size < self._failed), default=0)
 
+    def fitting_part(self, request: int | None, failed: Peak | None) -> float:
+        """For a compiled step, which asks for nearly all that it needs at once, on top of its inputs."""
+        known = self.ran.get(self.best)
+        if not request or not known or not known.recomputes:
+            return 1.0
+        inputs = max(failed.bytes - known.resting, 0) if failed else 0
+        # A higher peak is not the inputs, but an earlier part of the trial.
+        return min((known.capacity - known.resting) / (request + (inputs if inputs < request / 2 else 0)), 1.0)
+
     def failed(self, size: int, fitting_part: float) -> None:
         self._failures += 1
         self._failed = min(size, self._failed or size)
@@ -48,10 +75,12 @@ class Estimator:
         if best > self._bound:  # the failure's figures misled
             self._bound = self._maximum if self._failed is None else self._failed - 1
         if not best:
-            return max(self._bound // _BLIND_GROWTH, 1)
+            return max(self._bound // _BLIND_GROWTH, min(self._bound, 2))  # BatchNorm refuses a batch of 1
         peak, predicted = self.ran[best], self._predicted()
+        if peak and peak.recomputes and peak.is_large:
+            return self._stretch(best, peak)
         ceiling = min(self._bound, predicted or self._bound)
-        tolerance = _BLIND_TOLERANCE if peak is None else _ERRATIC_TOLERANCE if self._is_erratic() else _TOLERANCE
+        tolerance = _BLIND_TOLERANCE if peak is None else _TOLERANCE
         if best >= ceiling or (ceiling < self._maximum and best >= ceiling * (1 - tolerance)):
             return None
         halfway = math.sqrt(best * (ceiling + 1))
@@ -63,21 +92,31 @@ class Estimator:
             aim = ceiling if ceiling == self._maximum else halfway if self._failed else ceiling * (1 - tolerance / 2)
         else:
             aim = self._jump(best, peak, predicted)
-        return min(max(int(aim), best + 1), ceiling)
+        size = _rounded(int(aim)) if peak and peak.recomputes and aim < ceiling else int(aim)
+        return min(max(size, best + 1), ceiling)
 
     def _jump(self, best: int, peak: Peak, predicted: int | None) -> float:
         safe = self._safe(best, peak)
         aim = min(predicted * _FIRST_AIM, safe * _BOLDNESS) if predicted else safe * _FIRST_AIM
-        # A compiler that recomputes to fit flattens the peaks near the top.
-        if peak.bytes - peak.resting > peak.capacity / 2:
-            return min(aim, best * _LONGEST_LATE_JUMP) if predicted else best * _LONGEST_LATE_JUMP
-        return min(max(aim, best * (_LONGEST_LATE_JUMP if predicted else 2)), best * _LONGEST_JUMP)
+        return min(max(aim, best * (_SHORTEST_JUMP if predicted or peak.is_large else 2)), best * _LONGEST_JUMP)
 
-    def _is_erratic(self) -> bool:
-        """Whether what a row costs has fallen between two large trials, as it does when XLA changes its plan."""
-        large = sorted((size, peak) for size, peak in self.ran.items() if peak and peak.bytes > peak.capacity / 2)
-        costs = [(peak.bytes - peak.resting) / size for size, peak in large if peak.resting < peak.bytes / 4]
-        return any(later < earlier * (1 - 2 * _TOLERANCE) for earlier, later in pairwise(costs))
+    def _stretch(self, best: int, peak: Peak) -> int | None:
+        """Near the top, under a compiler that recomputes to fit. Peaks stay flat there, so only a failure tells."""
+        bound = self._bound
+        if best >= bound or (bound < self._maximum and best >= bound * (1 - _ELASTIC_TOLERANCE)):
+            return None
+        plain = min(self._safe(size, one) for size, one in self.ran.items() if one and one.is_large)
+        probe = max(plain, best) * _PROBE
+        has_recomputed = best > plain and peak.bytes < peak.capacity * _FULL
+        if not self._failed:
+            # Far above, the compiler recomputes all that it can, so the failed request shows the least a row can cost.
+            aim = best * 2 if has_recomputed else probe
+        else:
+            halfway = math.sqrt(best * (bound + 1))
+            aim = bound * _ELASTIC_AIM if self._failures == 1 and bound < self._failed - 1 else halfway
+            if best <= plain:
+                aim = probe if probe < aim else max(min(aim, plain), halfway)
+        return min(max(_rounded(int(aim)), best + 1), bound)
 
     @staticmethod
     def _safe(size: int, peak: Peak) -> float:

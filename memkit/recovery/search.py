@@ -5,10 +5,11 @@ import sys
 from collections.abc import Callable
 
 from memkit.diagnosis.figures import capacity
+from memkit.live.pools import reported_pools
 from memkit.live.usage import device_usage
 from memkit.model import format_size
 from memkit.plugins import GuardsTrials, ResetsPeaks
-from memkit.plugins._registry import active, guarded
+from memkit.plugins._registry import active, guarded, warn
 from memkit.recovery import attempts
 from memkit.recovery.estimate import Estimator, Peak
 
@@ -37,6 +38,8 @@ def find_batch_size(
             _try(trial, size, estimator)
             size = estimator.next_size()
         best = estimator.best
+        if best == _LARGEST != maximum:
+            warn(f"Even a batch of {best} fits, so the trial does not grow with its size. Pass maximum=len(data).")
         target = best if best == maximum else max(int(best * (1 - margin)), 1)
         near = [ran for ran in estimator.ran if target * _NEAR_ENOUGH <= ran <= target]
         if near or _try(trial, target, estimator):
@@ -74,7 +77,8 @@ def _try(trial: Callable[[int], object], size: int, estimator: Estimator) -> boo
             what = "Even a batch of 1" if size == 1 else f"At a batch of {size}, the optimizer's state"
             attempts.add_diagnosis(error, f"{what} does not fit.")
             raise
-        estimator.failed(size, attempts.fitting_part(failure))
+        compiled = estimator.fitting_part(failure.requested_bytes if failure.memory == "device" else None, _measure())
+        estimator.failed(size, min(attempts.fitting_part(failure), compiled))
         attempts.drop(error)
     else:
         peak = estimator.ran[size] = _measure()
@@ -86,12 +90,23 @@ def _try(trial: Callable[[int], object], size: int, estimator: Estimator) -> boo
         with guarded(name, "repair a model"):
             repair()
     print(f"memkit: a batch of {size} does not fit", file=sys.stderr)
+    _warn_if_still_held(estimator.ran.get(estimator.best))
     return False
+
+
+def _warn_if_still_held(known: Peak | None) -> None:
+    pools = [pool for found in reported_pools().values() for pool in found.values()]
+    live = max((pool.allocated_bytes or 0 for pool in pools), default=0)
+    if known and live - known.resting > (known.capacity - known.resting) / 4:
+        warn(
+            f"The failed trial left {format_size(live - known.resting)} in use, so the search will come out too low. "
+            "Keep the trial's tensors in local variables. If they are, the framework lost that memory: restart."
+        )
 
 
 def _measure() -> Peak | None:
     peaks = [
-        Peak(pool.peak_bytes, room, pool.allocated_bytes)
+        Peak(pool.peak_bytes, room, pool.allocated_bytes, "recomputes" in pool.settings)
         for card in device_usage()
         for pool in card.allocators.values()
         if pool.peak_bytes and pool.allocated_bytes is not None and pool.peak_bytes > pool.allocated_bytes

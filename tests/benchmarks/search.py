@@ -5,6 +5,8 @@ import importlib.util
 from benchmarks.models import TRIALS
 from benchmarks.timing import judged, machine
 
+from memkit.recovery.estimate import _rounded
+
 CARDS = (4096, 8192, 24576)
 SEARCH = """
         from benchmarks import models
@@ -32,11 +34,12 @@ FRESH = """
 
 
 def _fresh_maximum(gpu, name, found):
-    low, high = found, int(found * 1.3)
+    """The smallest size seen to fail. Sizes are round, because XLA fits more at those."""
+    low, high = found, _rounded(int(found * 1.3))
     while gpu.run(FRESH.format(name=name, size=high))["fits"]:
         low, high = high, high * 2
-    while high > low * 1.02:
-        middle = (low + high) // 2
+    while high > low * 1.035:
+        middle = _rounded((low + high) // 2)
         low, high = (middle, high) if gpu.run(FRESH.format(name=name, size=middle))["fits"] else (low, middle)
     return high
 

@@ -29,6 +29,16 @@ def test_a_maximum_that_fits_is_returned(capsys):
     assert "a batch of 100 fits" in capsys.readouterr().err
 
 
+def test_a_batch_of_one_is_the_last_resort():
+    tried = []
+    assert (memkit.find_batch_size(fitting(4, tried), margin=0), min(tried)) == (4, 2)
+
+
+def test_a_trial_that_does_not_grow_is_pointed_out():
+    with pytest.warns(memkit.MemkitWarning, match="maximum="):
+        memkit.find_batch_size(lambda size: b"data"[:size])
+
+
 def test_errors_that_no_size_cures_are_raised():
     with pytest.raises(MemoryError) as caught:
         memkit.find_batch_size(fitting(0, []))
@@ -47,8 +57,8 @@ def test_bad_arguments_run_nothing(arguments):
     assert tried == []
 
 
-@given(st.integers(1, 10**5), st.floats(0, 0.7), st.floats(0.3, 1), st.sampled_from([1, 2]))
-def test_the_estimate_converges_however_the_peaks_mislead(most, resting, usable, power):
+@given(st.integers(1, 10**5), st.floats(0, 0.7), st.floats(0.3, 1), st.sampled_from([1, 2]), st.booleans())
+def test_the_estimate_converges_however_the_peaks_mislead(most, resting, usable, power, recomputes):
     capacity, estimator, size, trials = 10**12, Estimator(1 << 31), 8, 0
     base = int(capacity * usable * resting)
     while size is not None:
@@ -57,14 +67,14 @@ def test_the_estimate_converges_however_the_peaks_mislead(most, resting, usable,
             estimator.failed(size, 1.0)
         else:
             peak = max(base * 1.25, base + (capacity * usable - base) * (size / most) ** power)
-            estimator.ran[size] = Peak(int(peak), capacity, base)
+            estimator.ran[size] = Peak(int(peak), capacity, base, recomputes)
         size = estimator.next_size()
-    assert 0.95 * most - 1 <= estimator.best <= most
+    assert (0.9 if recomputes else 0.95) * most - 1 <= estimator.best <= most
     assert trials <= 20
 
 
 def test_the_search_comes_near_the_true_maximum_in_few_trials(simulated, framework):
-    result = simulated(4096).run(f"""
+    result = simulated(8192).run(f"""
         from benchmarks import models
         trial, outcomes = models.TRIALS[{framework!r}]["conv"](), []
         size = memkit.find_batch_size(models.counted(trial, outcomes), margin=0)
@@ -109,3 +119,31 @@ def test_a_keras_model_survives_several_failures_under_xla(simulated):
     """)
     assert result.stderr.count("does not fit") >= 2
     assert 3 * result["weights"] <= result["live"] < 5 * result["weights"]
+
+
+@pytest.mark.tensorflow
+def test_a_step_that_only_just_fits_after_a_failure_does_not_lose_xlas_buffer(simulated):
+    result = simulated(4096).run("""
+        from benchmarks import models
+        trial = models.TRIALS["tensorflow"]["conv"]()
+        trial(8)
+        memkit.find_batch_size(trial, start=300, maximum=300, margin=0.5)
+        tell(size=memkit.find_batch_size(trial, start=264, maximum=264), after=failure_of(trial, 264))
+        os._exit(0)
+    """)
+    assert (result["size"], result["after"]) == (264, None)
+
+
+@pytest.mark.torch
+def test_a_failed_trial_that_keeps_its_tensors_is_pointed_out(gpu):
+    result = gpu.run("""
+        kept = []
+        def trial(rows):
+            kept[:] = [allocate("torch", rows / 100)]
+            allocate("torch", rows / 100 if rows < 300 else 9)
+            kept.clear()
+        with warned() as texts:
+            memkit.find_batch_size(trial)
+        tell(texts=texts)
+    """)
+    assert "The failed trial left" in result["texts"][0]
