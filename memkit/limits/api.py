@@ -1,12 +1,13 @@
 """``limit``."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from attrs import evolve
 
 from memkit.limits.budget import make_budget
 from memkit.limits.coordinator import coordinator
-from memkit.model import Limits
+from memkit.live.pools import reported_pools
+from memkit.model import Limits, format_size
 from memkit.plugins._registry import registry, warn
 
 _LOOSENED = "This call of memkit.limit replaces the lower cap that memkit run had set."
@@ -38,6 +39,19 @@ def limit(
                 warn(_LOOSENED)
                 break
     broken = [f"The backend {one.name!r} did not load, so it caps nothing: {one.error}" for one in registry().broken]
-    for sentence in broken:
+    caveats = [*broken, *_already_passed()]
+    for sentence in caveats:
         warn(sentence)
-    return evolve(limits, notes=(*limits.notes, *broken))
+    return evolve(limits, notes=(*limits.notes, *caveats))
+
+
+def _already_passed() -> Iterator[str]:
+    for index, pools in reported_pools().items():
+        for name, pool in pools.items():
+            cap = coordinator.cap_of(name, index)
+            if cap is not None and (pool.reserved_bytes or 0) > cap:
+                yield (
+                    f"{name} already holds {format_size(pool.reserved_bytes or 0)} on GPU {index}, above its cap of "
+                    f"{format_size(cap)}. Its pool cannot grow, but shrinks only when you delete tensors and call "
+                    "memkit.release()."
+                )

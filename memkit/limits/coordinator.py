@@ -158,7 +158,7 @@ class Coordinator:
                 claim.started,
                 (self.budget or Budget()).shares.get(claim.name),
                 (pool.limit_bytes if fixed is None else fixed) if claim.is_fixed else None,
-                pool.reserved_bytes or pool.peak_bytes or pool.allocated_bytes or 0,
+                (pool.peak_bytes or pool.allocated_bytes or 0) if pool.reserved_bytes is None else pool.reserved_bytes,
             )
         return found
 

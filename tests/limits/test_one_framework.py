@@ -227,6 +227,31 @@ def test_a_variable_changed_after_cuda_read_it_does_not_lift_the_cap(simulated, 
 
 
 @pytest.mark.torch
+def test_a_cap_below_what_is_held_says_so_and_holds_after_release(gpu):
+    result = gpu.run("""
+        kept = allocate("torch", 5)
+        with warned() as texts:
+            notes = memkit.limit(0.25).notes
+        del kept
+        memkit.release()
+        tell(texts=texts, notes=notes, refused=failure_of(allocate, "torch", 3))
+    """)
+    assert "above its cap" in result["texts"][0]
+    assert (result["texts"][0] in result["notes"], result["refused"]["cause"]) == (True, "limit")
+
+
+@pytest.mark.torch
+@pytest.mark.tensorflow
+def test_a_cache_that_was_given_back_takes_nothing_from_a_later_framework(gpu):
+    result = gpu.run("""
+        allocate("torch", 5)
+        memkit.limit(0.25)
+        tell(filled=fill("tensorflow"))
+    """)
+    assert 0.75 <= result["filled"] <= 1
+
+
+@pytest.mark.torch
 def test_a_spawned_worker_may_repeat_the_programs_choice_of_card(simulated):
     result = simulated(8192, 8192).run("""
         import multiprocessing
