@@ -36,6 +36,7 @@ _SETTINGS = {
     "mixed_precision": re.compile(r"autocast_mode\.py|grad_scaler\.py|in convert_to_fp32"),
     "checkpointing": re.compile(r"utils[/\\]checkpoint\.py"),
 }
+_INFERENCE = re.compile(r"generation[/\\_]utils\.py|[/\\]vllm[/\\]|diffusers[/\\]pipelines")
 
 
 def _caching_allocator(failure: Failure, excerpt: Excerpt) -> Failure | None:
@@ -94,6 +95,7 @@ def _in_context(failure: Failure, excerpt: Excerpt) -> Failure:
     frames = excerpt.traceback[-1500:]
     stage = next((name for name, pattern in _STAGES if pattern.search(frames)), None)
     settings = [name for name, pattern in _SETTINGS.items() if pattern.search(excerpt.before)]
+    settings += ["inference"] if _INFERENCE.search(excerpt.traceback) else []
     if settings:
         failure = with_allocator(failure, settings=(*(failure.allocator or Allocator()).settings, *settings))
     return evolve(failure, stage=stage) if stage else failure  # type: ignore[arg-type]
@@ -115,14 +117,13 @@ def _metal(failure: Failure, excerpt: Excerpt) -> Failure:
     return evolve(failure, device=Device(kind="mps", free_bytes=max(allowed - live - other, 0)), notes=(note,))
 
 
-def _taken_at_start(failure: Failure, excerpt: Excerpt) -> Failure:
-    free, total = (round(float(excerpt.fields[name]) * (1 << 30)) for name in ("left", "of"))
-    device = evolve(failure.device or Device(), total_bytes=total, free_bytes=free)
-    return evolve(failure, device=device, processes=(Process(bytes=max(total - free, 0), own=False),))
-
-
 def _thc(failure: Failure, excerpt: Excerpt) -> Failure:
     return evolve(failure, memory="pinned", device=None) if "HostAllocator" in excerpt.text[:400] else failure
+
+
+def _cpu(failure: Failure, excerpt: Excerpt) -> Failure:
+    """Old versions round the size down to whole GB, so 0 means unknown."""
+    return _in_context(evolve(failure, requested_bytes=failure.requested_bytes or None), excerpt)
 
 
 def _one_buffer(failure: Failure, excerpt: Excerpt) -> Failure:
@@ -271,29 +272,6 @@ FORMATS = (
         facts=evolve(_DEVICE, certain=False, notes=("The allocator crashed while it wrote its own error message.",)),
     ),
     Format(
-        name="vllm-cache",
-        versions="vLLM",
-        sample="ValueError: No available memory for the cache blocks.",
-        keywords=["cache blocks", "KV cache"],
-        pattern=r"""
-            No available memory for the cache blocks|larger than the available KV cache memory
-            |larger than the maximum number of tokens that can be stored in KV cache
-        """,
-        facts=_DEVICE,
-    ),
-    Format(
-        name="vllm-start",
-        versions="vLLM 0.9 and later",
-        sample="ValueError: Free memory on device cuda:0 (5.00/80.00 GiB) on startup is less than desired",
-        keywords="on startup is",
-        pattern=r"""
-            Free memory on device (?:cuda:{index} )?\((?P<left>\d{1,4}\.?\d*)/(?P<of>\d{1,4}\.?\d*) GiB\)
-            \s?on startup is less
-        """,
-        facts=_DEVICE,
-        refine=_taken_at_start,
-    ),
-    Format(
         name="metal-command-buffer",
         versions="PyTorch 1.12 and later",
         sample="Insufficient Memory (00000008:kIOGPUCommandBufferCallbackErrorOutOfMemory)",
@@ -313,7 +291,7 @@ FORMATS = (
             |unable to mmap {requested} from file <[^>]{0,500}>: Cannot allocate memory
         """,
         facts=_HOST,
-        refine=_in_context,
+        refine=_cpu,
     ),
     Format(
         name="torch-windows-mapping",

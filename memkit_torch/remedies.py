@@ -12,9 +12,15 @@ def advise(case: Case) -> Advice:
 
 def _about_the_hint(case: Case) -> Iterator[str]:
     pool = case.failure.allocator
-    if "hint" in case.settings and "fragmentation" not in (case.cause, *case.also):
-        unused = f" ({format_size(pool.unused_bytes)} is cached)" if pool and pool.unused_bytes is not None else ""
-        yield f"Fragmentation is not the cause{unused}, so the allocator setting in PyTorch's hint will not cure it."
+    if "hint" not in case.settings or "fragmentation" in (case.cause, *case.also):
+        return
+    if pool is None or pool.unused_bytes is None:
+        return
+    cached, hint = f"({format_size(pool.unused_bytes)} is cached)", "the allocator setting in PyTorch's hint"
+    if case.missing_bytes:
+        yield f"Fragmentation is not the cause {cached}, so {hint} will not cure it."
+    else:
+        yield f"Fragmentation is slight {cached}, so {hint} will not help unless the whole step very nearly fits."
 
 
 def _allocator(case: Case) -> Iterator[Remedy]:
@@ -32,10 +38,7 @@ def _allocator(case: Case) -> Iterator[Remedy]:
     if pool and pool.limit_kind == "pool" and "memkit" not in settings:
         text = "Raise the fraction given to set_per_process_memory_fraction or memkit.limit: the device has room."
         yield Remedy("raise_limit", text)
-    if case.failure.format == "vllm-start":
-        yield Remedy("share_device", "Lower vLLM's gpu_memory_utilization to the part that is free.", "nvidia-smi")
-    if case.failure.format == "vllm-cache":
-        yield Remedy("vllm_cache", "Raise vLLM's gpu_memory_utilization, or lower its max_model_len.")
+    yield Remedy("spread_ranks", "", 'torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))')
 
 
 def _training(case: Case) -> Iterator[Remedy]:

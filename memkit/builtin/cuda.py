@@ -39,6 +39,14 @@ class CudaBackend:
             refine=_maybe_pinned,
         ),
         Format(
+            name="rmm-pool",
+            versions="RAPIDS",
+            sample="std::bad_alloc: out_of_memory: RMM failure at:pool.hpp:196: Maximum pool size exceeded",
+            keywords="bad_alloc",
+            pattern=r"(?:std::)?bad_alloc: (?:out_of_memory: )?RMM failure at[\s\S]{0,300}?Maximum pool size exceeded",
+            facts=Failure(framework="rmm", memory="device", device=Device(kind="gpu")),
+        ),
+        Format(
             name="cuda-context",
             versions="CUDA",
             sample="failed call to cuDevicePrimaryCtxRetain: CUDA_ERROR_OUT_OF_MEMORY",
@@ -118,11 +126,12 @@ class CudaBackend:
                 "Loaded runtime",
                 "is insufficient",
                 "library 'libcu",
+                "library 'cu",
             ],
             pattern=r"""
                 device-side assert triggered|\], thread: \[\d+,\d+,\d+\] Assertion|an illegal memory access
                 |Loaded runtime CuDNN library|driver version is insufficient
-                |Could not load (?:dynamic )?library '?libcu(?:dnn|blas)
+                |Could not load (?:dynamic )?library '?(?:lib)?cu(?:dnn|blas)
             """,
             facts=Failure(memory="device"),
         ),

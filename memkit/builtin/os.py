@@ -5,7 +5,7 @@ import re
 from attrs import evolve
 
 from memkit.model import Failure, Remedy
-from memkit.plugins import Advice, Case, Excerpt, Format
+from memkit.plugins import Advice, Case, Excerpt, Format, with_allocator
 
 _HOST = Failure(memory="host")
 _KILLED = evolve(_HOST, framework="os")
@@ -19,7 +19,9 @@ def _unless_source_code(failure: Failure, excerpt: Excerpt) -> Failure | None:
 def _unless_about_a_device(failure: Failure, excerpt: Excerpt) -> Failure | None:
     """RMM and Thrust raise these types for device memory, and cffi for a security policy."""
     return (
-        None if re.match(r"[^\n]{0,60}(?:out_of_memory|cudaError|CUDA error|write\+execute)", excerpt.text) else failure
+        None
+        if re.match(r"[^\n]{0,60}(?:out_of_memory|RMM failure|cudaError|CUDA error|write\+execute)", excerpt.text)
+        else failure
     )
 
 
@@ -30,7 +32,12 @@ def _kernel(failure: Failure, excerpt: Excerpt) -> Failure:
     ]
     if "cgroup" in excerpt.text[:40] or "CONSTRAINT_MEMCG" in excerpt.text:
         notes.append("The limit was its cgroup's (a container or a scheduler), not the machine's.")
-    return evolve(failure, notes=tuple(dict.fromkeys(notes[:1] + notes[-1:])))
+    return _with_limit(evolve(failure, notes=tuple(dict.fromkeys(notes[:1] + notes[-1:]))), excerpt)
+
+
+def _with_limit(failure: Failure, excerpt: Excerpt) -> Failure:
+    limit = excerpt.fields.get("kibibytes")
+    return with_allocator(failure, limit_bytes=int(limit) << 10) if limit else failure
 
 
 class OsBackend:
@@ -93,6 +100,7 @@ class OsBackend:
             keywords=["of memory: Kill", "oom-kill", "Killed process"],
             pattern=r"(?:Memory cgroup out|Out) of memory: Kill(?:ed)? process|invoked oom-killer|oom-kill:constraint"
             r"|Killed process \d+ [^\n]{0,60}?total-vm:",
+            details=r"memory: usage \d+kB, limit (?P<kibibytes>\d{1,13})kB",
             facts=_KILLED,
             refine=_kernel,
         ),
@@ -103,7 +111,7 @@ class OsBackend:
             keywords=["oom-kill", "oom_kill", ": Out Of Memory", "memory limit", "OUT_OF_"],
             pattern=r"""
                 Detected \d+ oom[-_]kill event|tasks? [\d,-]+: Out Of Memory|[Ee]xceeded (?:job|step) memory limit
-                |Job \d+ exceeded memory limit|State[:=] OUT_OF_MEMORY
+                |Job \d+ exceeded memory limit|State[:=] OUT_OF_MEMORY|OUT_OF_ME(?:\+|MORY 0:125)
             """,
             facts=_KILLED,
         ),

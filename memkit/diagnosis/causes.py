@@ -184,11 +184,15 @@ def _working_set(f: Figures) -> Verdict:
     if f.request is None:
         return Verdict("working_set", False, f"live tensors took {size(f.live)} of the {size(f.capacity)} to be had")
     if f.missing:
-        evidence = f"At least {size(f.missing)} is missing; the rest of the step may need more."
+        outcome, evidence = (
+            "do not fit in",
+            f"At least {size(f.missing)} is missing; the rest of the step may need more.",
+        )
     else:
-        evidence = "It would only just fit if the pool had no slack at all, and every pool has some."
+        spare = size(f.capacity - f.live - f.request)
+        outcome, evidence = "nearly fill", f"That leaves {spare} on paper, but every pool has slack in unusable pieces."
     spill = ("More is allocated than the device has: the driver is lending RAM, as it does on Windows and WSL.",)
-    reason = f"{size(f.live)} of live tensors plus {size(f.request)} do not fit in {size(f.capacity)}"
+    reason = f"{size(f.live)} of live tensors plus {size(f.request)} {outcome} {size(f.capacity)}"
     return Verdict("working_set", True, reason, (evidence, *(spill if f.total and f.live > f.total else ())))
 
 

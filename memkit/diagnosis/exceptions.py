@@ -1,6 +1,7 @@
 """Turns an exception and those behind it into text that the formats can read."""
 
 import os
+import sys
 from collections.abc import Iterator
 from types import FrameType, TracebackType
 
@@ -54,9 +55,18 @@ def frames(error: BaseException) -> list[tuple[FrameType, int]]:
     return found
 
 
+def _childs_output(error: BaseException) -> str:
+    """What a failed subprocess printed, if that was captured."""
+    subprocess = sys.modules.get("subprocess")
+    if not subprocess or not issubclass(type(error), subprocess.CalledProcessError):
+        return ""
+    output = vars(error).get("stderr") or vars(error).get("output")
+    return output.decode(errors="replace") if type(output) is bytes else output if type(output) is str else ""
+
+
 def _message(error: BaseException) -> str:
     try:
-        return str(error)
+        return f"{error!s}\n{_childs_output(error)}".rstrip()
     except (Exception, SystemExit):
         arguments = _own(error, "args")
         return " ".join(item for item in arguments if type(item) is str) if isinstance(arguments, tuple) else ""
@@ -105,4 +115,4 @@ def is_from_this_process(error: BaseException) -> bool:
     remote = any("RemoteTraceback" in type(link).__name__ for link in chain(error, contexts=False))
     message = _message(error)
     quoted = "Traceback (most recent call last)" in message and " in replica " not in message
-    return bool(frames(error)) and not remote and not quoted
+    return bool(frames(error)) and not remote and not quoted and not _childs_output(error)

@@ -11,18 +11,27 @@ from memkit.diagnosis.remedies import STOCK_IDS, plan
 from memkit.diagnosis.scene import Scene
 from memkit.diagnosis.shapes import tensor_kind
 from memkit.model import Device, Diagnosis, Failure, Origin, Remedy, format_size
-from memkit.plugins import Advice, Case, ComputesGradients, OffersRemedies
+from memkit.plugins import Advice, AppliesLimits, Case, ComputesGradients, OffersRemedies
 from memkit.plugins._registry import able, expect, guarded
 
 # What fits on one screen beside the evidence.
 _MOST_REMEDIES = 5
+_SET_A_CAP = ("leave_room", "share_device", "share_process")
 
 
 def explain(failure: Failure, readers: Sequence[str], scene: Scene, origin: Origin | None = None) -> Diagnosis:
     """``readers`` are the backends whose formats read the failure."""
     main, *others = judge(failure, scene)
     also = tuple(verdict.cause for verdict in others)
-    case = Case(failure=failure, cause=main.cause, also=also, tensor_kind=tensor_kind(failure), holders=scene.holders)
+    figures = Figures(failure, scene)
+    case = Case(
+        failure=failure,
+        cause=main.cause,
+        also=also,
+        tensor_kind=tensor_kind(failure),
+        holders=scene.holders,
+        missing_bytes=figures.missing,
+    )
     advice = list(_advice(case, readers))
     evidence = [
         *_assumptions(failure),
@@ -33,15 +42,12 @@ def explain(failure: Failure, readers: Sequence[str], scene: Scene, origin: Orig
         *(sentence for one in advice for sentence in one.evidence),
         *scene.notes,
     ]
-    neutral = plan(case, Figures(failure, scene))
-    if failure.framework not in (None, *(backend.name for backend, _ in able(ComputesGradients))):
-        neutral = [remedy for remedy in neutral if remedy.id != "split_batch"]
     return Diagnosis(
         cause=main.cause,
         confidence="measured" if main.measured and failure.certain else "presumed",
         summary=_summary(failure, main),
         evidence=tuple(dict.fromkeys(evidence)),
-        remedies=_ranked(neutral, advice),
+        remedies=_ranked(_within_reach(plan(case, figures), failure.framework), advice),
         holders=scene.holders,
         failure=failure,
         origin=origin,
@@ -73,6 +79,19 @@ def _advice(case: Case, readers: Sequence[str]) -> Iterator[Advice]:
                 advice = expect(advisers[name].advise(case), Advice)
                 remedies = tuple(expect(remedy, Remedy) for remedy in advice.remedies)
                 yield Advice(remedies, tuple(expect(sentence, str) for sentence in advice.evidence))
+
+
+def _within_reach(remedies: list[Remedy], framework: str | None) -> list[Remedy]:
+    """Leave out what memkit cannot do for this framework."""
+
+    def lacks(capability: type) -> bool:
+        return framework not in (None, *(backend.name for backend, _ in able(capability)))  # type: ignore[var-annotated,unused-ignore]
+
+    if lacks(ComputesGradients):
+        remedies = [remedy for remedy in remedies if remedy.id != "split_batch"]
+    if lacks(AppliesLimits):
+        remedies = [evolve(remedy, code=None) if remedy.id in _SET_A_CAP else remedy for remedy in remedies]
+    return remedies
 
 
 def _ranked(neutral: list[Remedy], advice: list[Advice]) -> tuple[Remedy, ...]:

@@ -34,6 +34,7 @@ _STOCK = {
         ),
         Remedy("check_device", "See whether another process or notebook holds the device.", "memkit status"),
         Remedy("free_device", "Use a card that has room."),
+        Remedy("spread_ranks", "If those are this job's other ranks, give each rank its own card before it uses one."),
         Remedy("stop_process", "Stop the other process, or wait for it.", "memkit status"),
         Remedy("share_device", "Cap each job that shares the card.", "memkit run --fraction 0.45 -- python train.py"),
         Remedy(
@@ -65,6 +66,10 @@ _TINY = MIB
 _HEADROOM = 1.1
 # A saving below this share of live memory is not worth a line.
 _WORTH_SAVING = 0.1
+# With less than this share to spare, a pool without any slack would fail a moment later.
+_WORTH_COMPACTING = 0.03
+# Siamese and adversarial steps go through their weights two or three times.
+_MANY_PASSES = 4
 
 
 def plan(case: Case, figures: Figures) -> list[Remedy]:
@@ -93,7 +98,9 @@ def _for_cause(cause: Cause, case: Case, f: Figures) -> Iterator[Remedy]:
             yield _raise_limit(f)
             yield from _shrink(case, f)
         case "other_process":
-            yield from _free_device(f)
+            # On a card of its own, only rank 0 would count it as the first.
+            is_stacked = f.scene.beside_own_ranks or (f.device.index == 0 and any(case.failure.ranks))
+            yield from _stock("spread_ranks") if is_stacked else _free_device(f)
             yield from _stock("stop_process", "share_device")
         case "other_framework":
             yield from _stock("share_process")
@@ -119,7 +126,10 @@ def _for_cause(cause: Cause, case: Case, f: Figures) -> Iterator[Remedy]:
             is_tiny = f.request is not None and f.request < _TINY
             if f.live is None and (at_start or is_tiny or (f.request and not case.failure.certain)):
                 yield from _stock("check_device")
-            yield from _shrink(case, f)
+            remedies = list(_shrink(case, f))
+            if f.unused and f.need and f.capacity and f.need < f.capacity * (1 - _WORTH_COMPACTING):
+                remedies.insert(2, _STOCK["defragment"])
+            yield from remedies
 
 
 def _host(case: Case) -> Iterator[Remedy]:
@@ -152,15 +162,14 @@ def _raise_limit(f: Figures) -> Remedy:
         return _reworded("raise_limit", f"Raise the cap to {min(needed / f.total, 1):.0%} of the device or more.")
     fraction = min(math.ceil(20 * needed * budget / f.cap / f.total) / 20, 1)
     split = ", or give this framework more of it with shares=" if budget > f.cap * 1.01 else ""
-    return Remedy(
-        "raise_limit",
-        f"Raise the budget where you set it{split}.",
-        f"memkit.limit(fraction={fraction:g})",
-    )
+    code = "memkit run --fraction {:g} -- python train.py" if f.scene.launched else "memkit.limit(fraction={:g})"
+    return Remedy("raise_limit", f"Raise the budget where you set it{split}.", code.format(fraction))
 
 
 def _shrink_request(case: Case, f: Figures) -> Iterator[Remedy]:
     batch, capacity = batch_size(case.failure), f.total or f.ceiling
+    if f.cap and f.pool.limit_kind == "pool":
+        capacity = f.cap
     if case.tensor_kind != "activation" or batch == 1:
         yield from _shrink(case, f)
         return
@@ -193,16 +202,22 @@ def _shrink(case: Case, f: Figures) -> Iterator[Remedy]:
         first = {"weight": "smaller_model", "dataset": "stream_data", "pairwise": "check_shapes"}[case.tensor_kind]
         yield from _stock(first)
     else:
-        yield from _drop_holder(case, everything)
+        yield from _drop_holder(case, f, everything)
         yield from _shrink_activations(case, f, everything - held.get("activations", 0))
         if held.get("optimizer", 0) > everything * _WORTH_SAVING:
             yield optimizer
 
 
-def _drop_holder(case: Case, everything: int) -> Iterator[Remedy]:
-    largest = next((holder for holder in case.holders if holder.category == "other" and holder.tensor), None)
-    if largest and largest.bytes > everything / 2:
+def _drop_holder(case: Case, f: Figures, everything: int) -> Iterator[Remedy]:
+    largest = next((holder for holder in case.holders if holder.tensor and holder.bytes > everything / 2), None)
+    if largest and largest.category == "other":
         yield Remedy("drop_holder", f"Keep less in {largest.label}, which holds {size(largest.bytes)}.")
+    elif largest and largest.category == "activations" and (f.scene.passes or 0) >= _MANY_PASSES:
+        yield _reworded(
+            "fix_leak",
+            f"The graph behind {largest.label} goes through the weights about {f.scene.passes:.0f} times. If those are "
+            "finished steps, store plain numbers, or run them with gradients off.",
+        )
 
 
 def _shrink_activations(case: Case, f: Figures, fixed: int) -> Iterator[Remedy]:
@@ -214,24 +229,30 @@ def _shrink_activations(case: Case, f: Figures, fixed: int) -> Iterator[Remedy]:
     else:
         text = f"Use a batch below {batch}, the tensor's first dimension." if batch else "Use a smaller batch."
         text += _what_would_fit(f, batch, fixed, scaling)
-        yield from (_reworded("smaller_batch", text), _STOCK["split_batch"])
+        if "inference" in case.settings:
+            yield Remedy("smaller_batch", f"{text} Shorter inputs and outputs help too.")
+            split = "Keep the batch and its result, and let memkit run it in pieces that fit."
+            yield Remedy("split_batch", split, "outputs = memkit.chunked(model)(batch)")
+        else:
+            yield from (_reworded("smaller_batch", text), _STOCK["split_batch"])
     tensors = [case.failure.tensor, *(holder.tensor for holder in activations)]
     if "mixed_precision" not in case.settings and not any(t and "float16" in (t.dtype or "") for t in tensors):
         saving = f"Compute in 16 bits, which would save up to {size(scaling // 2)} of activations."
-        yield _reworded("mixed_precision", saving) if scaling else _STOCK["mixed_precision"]
-    if "checkpointing" not in case.settings:
+        yield _reworded("mixed_precision", saving) if scaling > fixed * _WORTH_SAVING else _STOCK["mixed_precision"]
+    if not {"checkpointing", "inference"} & set(case.settings):
         yield from _stock("checkpointing")
 
 
 def _what_would_fit(f: Figures, batch: int | None, fixed: int, scaling: int) -> str:
     if not scaling or not f.capacity:
         return ""
-    whole_pass = (scaling + (f.request or 0)) / (f.scene.progress or 1)
+    progress = f.scene.passes if (f.scene.passes or 0) <= 1 else None
+    whole_pass = (scaling + (f.request or 0)) / (progress or 1)
     share = (f.capacity - fixed) / whole_pass
     if not 0.01 < share < 1 / _HEADROOM:
         return ""
     share /= _HEADROOM
     part = f"a batch of {int(batch * share)}" if batch and batch * share >= 1 else f"{share:.0%} of it"
-    if f.scene.progress:
-        return f" The pass was about {f.scene.progress:.0%} through the model, so roughly {part} would fit."
+    if progress:
+        return f" The pass was about {progress:.0%} through the model, so roughly {part} would fit."
     return f" Up to this point {part} would fit; the rest of the step may need less."

@@ -16,7 +16,11 @@ class Scene:
     budget_bytes: int | None = None
     """What ``limit`` allows the whole process on the device."""
     holders: tuple[Holder, ...] = ()
-    progress: float | None = None
-    """Roughly how much of the model the failed pass had gone through."""
+    launched: bool = False
+    """Whether that budget comes from ``memkit run``."""
+    beside_own_ranks: bool = False
+    """Whether the launcher of this rank has another of its processes on the device."""
+    passes: float | None = None
+    """Roughly how many times the live graphs go through the model: 0.5 halfway through one forward pass."""
     growth: Growth | None = None
     notes: tuple[str, ...] = ()

@@ -49,7 +49,8 @@ def launch(command: Sequence[str], cap: dict[str, Any], devices: list[int] | Non
         try:
             child = Child(command, environment)
         except OSError as error:
-            complain(f"cannot run {command[0]}: {error.strerror}")
+            hint = ". Put python before it." if command[0].endswith(".py") and os.path.isfile(command[0]) else ""
+            complain(f"cannot run {command[0]}: {error.strerror}{hint}")
             return 127 if isinstance(error, FileNotFoundError) else 126
         while (status := child.wait(_POLL_SECONDS)) is None:
             monitor.look(child.pid)

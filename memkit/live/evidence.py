@@ -1,6 +1,7 @@
 """Adds this machine's figures to a failure that happened in this process."""
 
 import math
+import os
 
 from attrs import evolve
 
@@ -9,13 +10,13 @@ from memkit.diagnosis.figures import capacity
 from memkit.diagnosis.incidents import filled
 from memkit.diagnosis.scene import Scene
 from memkit.limits.coordinator import coordinator
-from memkit.live.holders import census, holders, progress
+from memkit.live.holders import census, holders, passes
 from memkit.live.usage import device_of, device_usage
 from memkit.live.watch import growth_before
 from memkit.model import Allocator, Device, DeviceUsage, Failure, format_size
 from memkit.plugins import imported
 from memkit.plugins._registry import registry
-from memkit.probes.host import host_usage
+from memkit.probes.host import host_usage, is_sibling
 
 # Messages round, and CUDA and NVML count the driver's reserve differently.
 _SAME_CARD = 0.05
@@ -41,8 +42,10 @@ def gather(error: BaseException, link: BaseException, failure: Failure) -> tuple
         neighbours={name: other for name, other in card.allocators.items() if name != framework},
         other_devices=tuple(device_of(other, number) for number, other in enumerate(numbered) if other != here),
         budget_bytes=coordinator.budget_on(here),
+        launched=coordinator.imposed is not None and coordinator.imposed is coordinator.budget,
+        beside_own_ranks="LOCAL_RANK" in os.environ and any(is_sibling(one.pid) for one in card.processes if one.pid),
         holders=holders(groups, pool.allocated_bytes, failure) if pool else (),
-        progress=progress(groups),
+        passes=passes(groups),
         growth=growth_before(link, frames, index),
         notes=notes,
     )

@@ -1,6 +1,7 @@
 """Finds what holds the memory, counts each storage once, and names it."""
 
 import gc
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import compress
@@ -30,8 +31,8 @@ class Group(NamedTuple):
     bytes: int
     storages: int
     largest: Holding
-    in_graph: bool
-    """Whether an autograd graph holds the largest too."""
+    times_saved: int
+    """How many nodes of autograd graphs hold the largest too."""
 
 
 Census = dict[tuple[Category, str], Group]
@@ -55,7 +56,7 @@ def census(
 ) -> Census:
     """``failed`` are a traceback's frames. The result refers to no tensor and no frame."""
     claims: dict[int, _Claim] = {}
-    in_graphs: set[int] = set()
+    in_graphs: Counter[int] = Counter()
     for backend, lister in active(ListsHolders):
         if framework in (None, backend.name):
             with guarded(backend.name, "list its holders"):
@@ -67,24 +68,24 @@ def census(
         variables[name] = variable
     size = attrgetter("bytes")
     return {
-        key: Group(variables[key[1]], sum(map(size, held)), len(held), largest, largest.address in in_graphs)
+        key: Group(variables[key[1]], sum(map(size, held)), len(held), largest, in_graphs[largest.address])
         for key, held in members.items()
         for largest in [max(held, key=size)]
     }
 
 
-def progress(groups: Census) -> float | None:
-    """The part of the weight matrices that autograd has saved, which is about how far the forward pass has come."""
+def passes(groups: Census) -> float | None:
+    """How often autograd has saved each weight matrix, on average. A forward pass saves each about once."""
     weights = [
         group for (kind, _), group in groups.items() if kind == "parameters" and len(group.largest.shape or ()) > 1
     ]
-    reached = sum(group.in_graph for group in weights)
+    reached = sum(group.times_saved for group in weights)
     return reached / len(weights) if reached else None
 
 
 class _Scan:
     def __init__(
-        self, lister: ListsHolders, device: Device | None, claims: dict[int, _Claim], in_graphs: set[int]
+        self, lister: ListsHolders, device: Device | None, claims: dict[int, _Claim], in_graphs: Counter[int]
     ) -> None:
         self._lister, self._device, self._claims, self._in_graphs = lister, device, claims, in_graphs
         self._types = expect(lister.holder_types(), tuple)
@@ -125,7 +126,7 @@ class _Scan:
                 holding = holding._replace(category="activations")  # a local of the pass that failed
             rank = _CATEGORY_RANK.get(holding.category, 0), source, not holding.indirect
             if holding.indirect:
-                self._in_graphs.add(holding.address)
+                self._in_graphs[holding.address] += 1
             known = self._claims.get(holding.address)
             if known is None or rank > known[0]:
                 self._claims[holding.address] = rank, variable, path + holding.suffix, holding

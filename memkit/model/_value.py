@@ -14,9 +14,9 @@ class Value:
         fields = attrs.fields(type(self))  # type: ignore[arg-type]
         return {field.name: _plain(getattr(self, field.name)) for field in fields}
 
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        """What IPython shows for a cell's value."""
-        printer.text(str(self) if type(self).__str__ is not object.__str__ else repr(self))
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        """What IPython shows for a cell's value. It would pass over a base class's ``_repr_pretty_``."""
+        return {"text/plain": str(self)}
 
 
 def _plain(item: object) -> object:

@@ -18,7 +18,7 @@ from memkit.plugins._helpers import imported
 T = TypeVar("T")
 
 _GROUP = "memkit.backends"
-_BUILT_IN = ("cuda", "xla", "cupy", "onnxruntime", "numpy", "os")
+_BUILT_IN = ("cuda", "xla", "cupy", "onnxruntime", "vllm", "numpy", "os")
 
 
 class Registry:

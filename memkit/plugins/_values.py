@@ -18,6 +18,8 @@ class Case:
     tensor_kind: Literal["activation", "weight", "optimizer", "dataset", "pairwise"] = "activation"
     """What the failed tensor presumably is."""
     holders: tuple[Holder, ...] = ()
+    missing_bytes: int | None = None
+    """By how much live tensors and the request pass what the pool could be, where figures show that they do."""
 
     @property
     def settings(self) -> tuple[str, ...]:

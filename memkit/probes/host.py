@@ -27,6 +27,13 @@ def resident_bytes() -> int:
     return psutil.Process().memory_info().rss
 
 
+def is_sibling(pid: int) -> bool:
+    try:
+        return pid != os.getpid() and psutil.Process(pid).ppid() == os.getppid()
+    except (psutil.Error, ValueError):
+        return False
+
+
 def process_name(pid: int) -> str | None:
     """``None`` if there is no such process here, as with a host's id seen from a container."""
     try:

@@ -51,6 +51,8 @@ def ids(text):
         ("Killed process 12 (python) total-vm:9000kB, anon-rss:8000kB", "host_memory", "measured"),
         (" 50%|#####     | 1/2 [00:09<00:09]Killed", "host_memory", "presumed"),
         ("  exitcode  : -9 (pid: 12)", "host_memory", "presumed"),
+        ("12.batch batch OUT_OF_ME+ 0:125", "host_memory", "measured"),
+        ("MemoryError: std::bad_alloc: RMM failure at:a.hpp:9: Maximum pool size exceeded", "working_set", "presumed"),
         ("step 9\nKilled\n", "host_memory", "presumed"),
         ("unable to write to file </torch_1_2>: No space left on device (28)", "shared_memory", "measured"),
     ],
@@ -77,6 +79,7 @@ def test_the_figures_decide(text, cause, confidence):
         "*** JOB 1 CANCELLED DUE TO TIME LIMIT ***\nrun.sh: line 3: 12 Killed python train.py",
         "MemoryError: Cannot allocate write+execute memory for ffi.callback().",
         "Could not load dynamic library 'libcudnn.so.7'\nFailed to get convolution algorithm.",
+        "Could not load dynamic library 'cudnn64_7.dll'\nFailed to get convolution algorithm.",
         "DataLoader worker (pid 3) is killed by signal: Segmentation fault.",
         "EigenAllocator for GPU ran out of memory when allocating 0.",
         "",
@@ -100,6 +103,62 @@ def test_the_missing_bytes_are_given_and_the_hint_is_dismissed():
     assert "At least 1.00 GiB is missing" in text
     assert "hint will not cure it" in text
     assert "expandable_segments" not in text
+
+
+def test_the_hint_is_not_dismissed_where_the_request_would_fit_a_pool_without_slack():
+    diagnosis = memkit.diagnose(torch_oom(request="400.00 MiB", free="200.00 MiB", cached="700.00 MiB"))
+    assert (diagnosis.cause, "nearly fill" in diagnosis.summary) == ("working_set", True)
+    assert "will not cure" not in str(diagnosis)
+    assert "expandable_segments" in diagnosis.remedies[2].code
+
+
+def test_sizes_are_read_as_their_writers_meant_them():
+    kernel = "python invoked oom-killer\nmemory: usage 8388608kB, limit 8388608kB, failcnt 1\n"
+    assert "its limit of 8.00 GiB" in memkit.diagnose(kernel).summary
+    assert memkit.diagnose("Torch: not enough memory: you tried to allocate 0GB.").failure.requested_bytes is None
+
+
+def test_a_request_is_sized_against_the_cap():
+    text = torch_oom(request="16.00 GiB", live="1.00 GiB", free="6.60 GiB", middle="4.00 GiB allowed; ")
+    assert "4 times smaller" in memkit.diagnose(text).remedies[0].text
+
+
+def test_no_remedy_calls_for_a_cap_that_memkit_cannot_set():
+    assert "memkit.limit" not in str(memkit.diagnose("[ONNXRuntimeError] : 1 : CUDA failure 2: out of memory"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        traceback(torch_oom(), library="/lib/site-packages/transformers/generation/utils.py"),
+        "[ONNXRuntimeError] Failed to allocate memory for requested buffer of size 1073741824",
+        "ValueError: No available memory for the cache blocks.",
+    ],
+)
+def test_inference_gets_no_advice_on_training(text):
+    assert not any(word in str(memkit.diagnose(text)) for word in ("backward", "accumulate"))
+
+
+@pytest.mark.parametrize(
+    ("text", "figure", "option"),
+    [
+        (
+            "Free memory on device (21.0/24.0 GiB) on startup is less than desired GPU memory utilization "
+            "(0.95, 22.8 GiB).",
+            "1.80 GiB is missing",
+            "Lower vLLM's gpu_memory_utilization",
+        ),
+        (
+            "(16.00 GiB KV cache is needed, which is larger than the available KV cache memory (5.30 GiB).",
+            "5.30 GiB",
+            "max_model_len",
+        ),
+        ("CUDA out of memory occurred when warming up sampler with 8 dummy requests.", "GPU", "max_num_seqs"),
+    ],
+)
+def test_vllm_is_advised_in_its_own_options(text, figure, option):
+    diagnosis = memkit.diagnose(text)
+    assert (figure in str(diagnosis), option in diagnosis.remedies[0].text) == (True, True)
 
 
 def test_only_a_knob_that_the_version_has_and_that_is_off_is_recommended():
@@ -129,6 +188,7 @@ def test_only_a_knob_that_the_version_has_and_that_is_off_is_recommended():
         (tensorflow_oom("90000,4096") + " [Op:RandomUniform]", "smaller_model"),
         (tensorflow_oom("60000,28,28,32"), "stream_data"),
         (tensorflow_oom("70001,70001", "sub"), "check_shapes"),
+        ("[rank3]: " + torch_oom(live="1.00 GiB"), "spread_ranks"),
         (traceback(torch_oom()).replace("in forward", "in _apply"), "smaller_model"),
     ],
 )

@@ -62,7 +62,8 @@ DAMAGE = {
 def answer(source):
     diagnosis = memkit.diagnose(source)
     failure = evolve(diagnosis.failure, message=None, ranks=())
-    return diagnosis.cause, failure, diagnosis.remedies
+    # A rank's prefix is more than damage: it tells that the other processes may be ranks too.
+    return diagnosis.cause, failure, [remedy for remedy in diagnosis.remedies if remedy.id != "spread_ranks"]
 
 
 @pytest.mark.parametrize("damage", DAMAGE)

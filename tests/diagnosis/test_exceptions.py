@@ -1,6 +1,7 @@
 """Real exceptions, however disguised."""
 
 import gc
+import subprocess
 import sys
 import weakref
 
@@ -166,3 +167,10 @@ def test_a_failure_from_elsewhere_is_not_mixed_with_this_machines_figures(gpu):
         tell(worker=failure_of(reraise, "Original Traceback (most recent call last):" + {torch_oom()!r}))
     """)
     assert [(one["holders"], one["failure"]["processes"]) for one in result.values()] == [([], [])] * 4
+
+
+@pytest.mark.parametrize("text", [True, False])
+def test_a_subprocesss_captured_failure_is_read_without_this_machines_figures(text):
+    command = [sys.executable, "-c", "bytearray(1 << 60)"]
+    diagnosis = memkit.diagnose(caught(lambda: subprocess.run(command, capture_output=True, check=True, text=text)))
+    assert (diagnosis.cause, "This process" in str(diagnosis)) == ("host_memory", False)

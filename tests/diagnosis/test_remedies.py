@@ -5,6 +5,7 @@ import sys
 
 import psutil
 import pytest
+from rig import TORCHRUN
 
 import memkit
 
@@ -71,6 +72,39 @@ def test_free_device_and_stop_process(simulated):
         assert machine.run(program.format(diagnosis["remedies"][0]["code"]))["diagnosis"] is None
         other.communicate("\n")
     assert machine.run(program.format(""))["diagnosis"] is None
+
+
+@pytest.mark.torch
+def test_spread_ranks(simulated):
+    machine = simulated(8192, 8192)
+    program = """
+        import torch.distributed
+        torch.distributed.init_process_group("gloo")
+        {}
+        for turn in range(2):
+            if torch.distributed.get_rank() == turn:
+                tell(diagnosis=failure_of(lambda: globals().update(kept=torch.empty(5 << 28, device="cuda"))))
+            torch.distributed.barrier()
+    """
+    first = machine.command(*TORCHRUN, machine.write(program.format("")))["diagnosis"]["remedies"][0]
+    assert first["id"] == "spread_ranks"
+    assert machine.command(*TORCHRUN, machine.write(program.format(first["code"])))["diagnosis"] is None
+
+
+@pytest.mark.torch
+def test_kept_graphs_are_pointed_out_without_a_watch(simulated):
+    result = simulated(2048).run("""
+        import torch
+        model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024, device="cuda") for _ in range(8)))
+        def loop(keep):
+            losses = []
+            for _ in range(50):
+                loss = model(torch.empty(4096, 1024, device="cuda")).sum()
+                exec(keep, {"losses": losses, "loss": loss})
+        first = failure_of(loop, "losses.append(loss)").remedies[0]
+        tell(first=first, cured=failure_of(loop, first.code))
+    """)
+    assert (result["first"]["id"], "losses" in result["first"]["text"], result["cured"]) == ("fix_leak", True, None)
 
 
 @pytest.mark.torch
@@ -215,7 +249,7 @@ def test_the_remedies_for_tensorflows_activations(simulated):
         first = failure_of(forward, 32, 1024).remedies[0]
         del kept
         tell(drop_holder=[first.id, failure_of(forward, 32, 1024)])
-        rows, diagnosis = next((rows, found) for rows in range(40, 200, 8) if (found := failure_of(forward, rows, 1024)))
+        rows, diagnosis = next((n, found) for n in range(40, 200, 8) if (found := failure_of(forward, n, 1024)))
         code = next(remedy.code for remedy in diagnosis.remedies if remedy.id == "mixed_precision")
         tell(mixed_precision=["mixed_precision", failure_of(forward, rows, 1024, code)])
     """)

@@ -171,6 +171,8 @@ def test_bad_options_run_nothing(cpu, options, fix):
 
 def test_a_missing_command_has_the_shells_status(cpu):
     assert "cannot run" in cpu.command(*RUN, "--", "no-such-command", status=127).stderr
+    cpu.write("pass")
+    assert "Put python before it" in cpu.command(*RUN, "--", "train.py", status=127).stderr
 
 
 def test_a_program_that_loosens_the_launchers_cap_is_told(gpu):

@@ -49,5 +49,6 @@ def train(size):
     assert succeeded, shown
     assert ("keeps its pool" in shown) == (framework == "tensorflow")
     assert cell("train(2.9)")[0]
+    assert cell("memkit.release()")[1].startswith("Freed ")
     succeeded, shown = cell("with memkit.watch() as watch: watch.step()\nwatch.report()")
     assert "<svg" in shown
