@@ -98,7 +98,11 @@ class Estimator:
     def _jump(self, best: int, peak: Peak, predicted: int | None) -> float:
         safe = self._safe(best, peak)
         aim = min(predicted * _FIRST_AIM, safe * _BOLDNESS) if predicted else safe * _FIRST_AIM
-        return min(max(aim, best * (_SHORTEST_JUMP if predicted or peak.is_large else 2)), best * _LONGEST_JUMP)
+        if not predicted and len(self.ran) > 1:
+            shortest: float = _BLIND_GROWTH  # flat peaks tell nothing
+        else:
+            shortest = _SHORTEST_JUMP if predicted or peak.is_large else 2
+        return min(max(aim, best * shortest), best * _LONGEST_JUMP)
 
     def _stretch(self, best: int, peak: Peak) -> int | None:
         """Near the top, under a compiler that recomputes to fit. Peaks stay flat there, so only a failure tells."""
