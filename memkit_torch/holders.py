@@ -1,6 +1,7 @@
 """The storages behind PyTorch's tensors, modules, optimizers and autograd graphs."""
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -13,9 +14,12 @@ def holder_types() -> tuple[type, ...]:
     return torch.Tensor, torch.nn.Module, torch.optim.Optimizer
 
 
-def list_holdings(value: Any, device: Device | None, seen: dict[int, object]) -> list[Holding]:
-    torch = imported("torch")
+def list_holdings(value: Any, device: Device | None, seen: dict[int, object]) -> Sequence[Holding]:
+    torch = sys.modules["torch"]
     index = -1 if device is None else device.index
+    # A leak can be 100,000 plain tensors, so those take the shortest way.
+    if type(value) is torch.Tensor and not torch.overrides.has_torch_function_unary(value) and not value.requires_grad:
+        return _storage(value, index, "other", "")
     # A subclass or a mode must not see, or answer, these look-ups.
     with torch._C.DisableTorchFunction():
         if isinstance(value, torch.Tensor):

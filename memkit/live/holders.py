@@ -83,42 +83,37 @@ def passes(groups: Census) -> float | None:
     return reached / len(weights) if reached else None
 
 
+def _with_subclasses(types: Sequence[type]) -> Iterator[type]:
+    """The scan goes by identity alone, since a metaclass can answer ``issubclass`` or ``hash`` with code of its own."""
+    for kind in types:
+        yield kind
+        yield from _with_subclasses(type.__subclasses__(kind))
+
+
 class _Scan:
     def __init__(
         self, lister: ListsHolders, device: Device | None, claims: dict[int, _Claim], in_graphs: Counter[int]
     ) -> None:
         self._lister, self._device, self._claims, self._in_graphs = lister, device, claims, in_graphs
         self._types = expect(lister.holder_types(), tuple)
-        self._is_holder: dict[int, bool] = {}
+        self._holder_types = set(map(id, _with_subclasses(self._types)))
         self._seen: dict[int, object] = {}
-
-    def _holds(self, value: object) -> bool:
-        """Goes by identity alone, since a metaclass can answer ``issubclass`` or ``hash`` with code of its own."""
-        kind = id(type(value))
-        if (answer := self._is_holder.get(kind)) is None:
-            bases = type.__dict__["__mro__"].__get__(type(value))
-            answer = self._is_holder[kind] = any(base is wanted for base in bases for wanted in self._types)
-        return answer
 
     def run(self, failed: Sequence[FrameType], named_only: bool) -> None:
         if not self._types:
             return
         visited: set[int] = set()
         for source, frames in ((_USER, [*running_frames(), *failed]), (_LIBRARY, failed)):
-            for variable, path, value in walk(roots(frames, library=source == _LIBRARY), visited, self._is_tensor):
-                if self._holds(value):
+            for variable, path, value in walk(roots(frames, library=source == _LIBRARY), visited, self._types[0]):
+                if id(type(value)) in self._holder_types:
                     self._record(value, source, variable, path)
         for value in () if named_only else self._unvisited(visited):
             self._record(value, _UNNAMED, None, f"<unnamed {type(value).__name__}>")
 
-    def _is_tensor(self, value: object) -> bool:
-        return type(value) is self._types[0]
-
     def _unvisited(self, visited: set[int]) -> list[object]:
         everything = gc.get_objects()
-        kinds = list(map(id, map(type, everything)))
-        wanted = {kind for kind, example in dict(zip(kinds, everything, strict=True)).items() if self._holds(example)}
-        return [value for value in compress(everything, map(wanted.__contains__, kinds)) if id(value) not in visited]
+        holding = compress(everything, map(self._holder_types.__contains__, map(id, map(type, everything))))
+        return [value for value in holding if id(value) not in visited]
 
     def _record(self, value: object, source: int, variable: Variable | None, path: str) -> None:
         for holding in self._lister.list_holdings(value, self._device, self._seen):

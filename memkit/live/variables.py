@@ -5,7 +5,7 @@ import inspect
 import os
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from types import CodeType, FrameType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
@@ -92,26 +92,31 @@ def roots(frames: Iterable[FrameType], *, library: bool) -> list[tuple[Variable,
 
 
 def walk(
-    starts: Iterable[tuple[Variable, object]], visited: set[int], is_leaf: Callable[[object], bool]
+    starts: Iterable[tuple[Variable, object]], visited: set[int], leaf: type
 ) -> Iterator[tuple[Variable, str, object]]:
-    """Each reachable object under its shortest path. The items of a list share the list's path."""
+    """Each reachable object under its shortest path. A list's items share its path, and a ``leaf`` is not opened."""
     opaque: dict[int, bool] = {}
 
     def is_opaque(value: object) -> bool:
         kind = id(type(value))
         return opaque[kind] if kind in opaque else opaque.setdefault(kind, issubclass(type(value), _OPAQUE))
 
-    queue = deque((variable, variable.name, value, 0, False) for variable, value in starts if not is_opaque(value))
+    # Each entry is all the values under one path, since a list may have a great many.
+    queue = deque((variable, variable.name, [value], 0, False) for variable, value in starts)
+    queued = 0
     while queue and len(visited) < MOST_OBJECTS:
-        variable, path, value, depth, is_item = queue.popleft()
-        if id(value) in visited:
-            continue
-        visited.add(id(value))
-        yield variable, path, value
-        if depth < DEEPEST and len(queue) < MOST_OBJECTS and not is_leaf(value):
-            for step, child in _children(value):
-                if not is_opaque(child):
-                    queue.append((variable, path if is_item else path + step, child, depth + 1, is_item or not step))
+        variable, path, values, depth, is_item = queue.popleft()
+        queued -= len(values)
+        for value in values:
+            is_leaf = type(value) is leaf
+            if (identity := id(value)) in visited or (not is_leaf and is_opaque(value)):
+                continue
+            visited.add(identity)
+            yield variable, path, value
+            if not is_leaf and depth < DEEPEST and queued < MOST_OBJECTS and len(visited) < MOST_OBJECTS:
+                for step, children in _children(value):
+                    queued += len(children)
+                    queue.append((variable, path if is_item else path + step, children, depth + 1, is_item or not step))
 
 
 def _is_name(key: object) -> bool:
@@ -119,23 +124,24 @@ def _is_name(key: object) -> bool:
     return type(key) is str and not any(map(str.isdigit, key))
 
 
-def _children(value: Any) -> list[tuple[str, object]]:
+def _children(value: Any) -> list[tuple[str, list[object]]]:
     """Goes by ``type()`` and the base classes' own methods: ``isinstance`` raises on a dead weak proxy."""
     kind = type(value)
-    children: list[tuple[str, object]] = []
+    children: list[tuple[str, list[object]]] = []
     try:
         if issubclass(kind, dict):
-            named = dict.__len__(value) <= _KEYS_NAMED
-            items = islice(dict.items(value), _MOST_ITEMS)
-            children = [(f"[{key!r}]" if named and _is_name(key) else "", item) for key, item in items]
+            if dict.__len__(value) <= _KEYS_NAMED:
+                children = [(f"[{key!r}]" if _is_name(key) else "", [item]) for key, item in dict.items(value)]
+            else:
+                children = [("", list(islice(dict.values(value), _MOST_ITEMS)))]
         for base in (list, tuple, set, frozenset, deque):
             if issubclass(kind, base):
-                children = [("", item) for item in islice(base.__iter__(value), _MOST_ITEMS)]
+                children = [("", list(islice(base.__iter__(value), _MOST_ITEMS)))]
         if kind.__dictoffset__:
-            children += [(f".{name}", item) for name, item in object.__getattribute__(value, "__dict__").items()]
+            children += [(f".{name}", [item]) for name, item in object.__getattribute__(value, "__dict__").items()]
         for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
             if type(slot) is MemberDescriptorType:
-                children.append((f".{name}", slot.__get__(value)))
+                children.append((f".{name}", [slot.__get__(value)]))
     except Exception:  # an empty slot, or a container that another thread is changing
         pass
     return children
