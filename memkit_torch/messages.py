@@ -216,7 +216,7 @@ FORMATS = (
         sample="Caught OutOfMemoryError in replica 0 on device 0.",
         keywords="OutOfMemory",
         pattern=r"""
-            Caught OutOf MemoryError in (?:replica \d+ on device {index})?
+            Caught Out Of Memory Error in (?:replica \d+ on device {index})?
             |(?<!except\s)(?<!raise\s)torch\.(?:cuda\.)?OutOf MemoryError(?=:)
         """,
         role="detail",
@@ -268,7 +268,7 @@ FORMATS = (
         versions="PyTorch 2.1 and later, on MIG and Jetson",
         sample='NVML_SUCCESS == r INTERNAL ASSERT FAILED at "CUDACachingAllocator.cpp":830',
         keywords="NVML_SUCCESS",
-        pattern=r"NVML_SUCCESS == [^\n]{1,80}?INTERNAL ASSERT FAILED at [\s\S]{0,200}?CUDA Caching Allocator",
+        pattern=r"NVML_SUCCESS == [^\n]{1,80}? INTERNAL ASSERT FAILED at [\s\S]{0,200}?CUDA Caching Allocator",
         facts=evolve(_DEVICE, certain=False, notes=("The allocator crashed while it wrote its own error message.",)),
     ),
     Format(

@@ -181,8 +181,8 @@ FORMATS = (
         sample="gpu_async_0 cuMemAllocAsync failed to allocate 1073741824 bytes: CUDA_ERROR_OUT_OF_MEMORY\n"
         "Reported by CUDA: Free memory/Total memory: 524288000/8589934592",
         keywords="Async failed to allocate",
-        pattern=r"(?:gpu_async_{index} )?cuMemAllocAsync failed to allocate {requested}",
-        details=[r"CUDA_ERROR_OUT_OF_MEMORY(?:: out of memory)?", r"Free memory/Total memory: {free}/{total}"],
+        pattern=r"(?:gpu_async_{index} )?cuMemAlloc Async failed to allocate {requested}",
+        details=[r"CUDA_ERROR_OUT_OF_MEMORY(?:: out of memory)?", r"Free memory/ Total memory: {free}/{total}"],
         facts=with_allocator(_GPU, settings=("malloc_async",)),
     ),
 )

@@ -31,7 +31,7 @@ class CudaBackend:
             keywords=["of memory", "ERROR_OUT_OF_MEMORY", "MemoryAlloc", "ErrorOutOfMemory", "bad_alloc"],
             pattern=r"""
                 (?:CUDA|[Cc]uda|HIP|hip|MUSA) (?:[Rr]untime |driver |Malloc\w{0,10} )?
-                (?:[Ee]rror|[Ff]ailure|failed|call)[^\n]{0,60}?out of memory(?: ; GPU={index})?
+                (?:[Ee]rror|[Ff]ailure|failed|call)[^\n]{0,60}? out of memory(?: ; GPU={index})?
                 |Error \[(?:CUDA|HIP)\]: [^\n]{0,30}?out of memory|bad_alloc: out_of_memory
                 |CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|hipErrorOutOfMemory|hipErrorMemoryAllocation
             """,

@@ -120,7 +120,7 @@ class OsBackend:
             versions="Kubernetes and Docker",
             sample="Reason: OOMKilled\nExit Code: 137\nLimits:\n  memory: 4Gi",
             keywords="OOMKilled",
-            pattern=r"OOMKilled(?![\"']?[:=] [Ff]alse)",
+            pattern=r"OOM Killed(?![\"']?[:=] [Ff]alse)",
             details=r"Limits:(?:(?!Requests)[\s\S]){0,200}?memory: {limit}",
             facts=_KILLED,
         ),

@@ -62,7 +62,7 @@ class VllmBackend:
             versions="vLLM 0.8 and later",
             sample="RuntimeError: CUDA out of memory occurred when warming up sampler with 256 dummy requests.",
             keywords="of memory",
-            pattern=r"CUDA out of memory occurred when warming up \w{1,20} with \d{1,9} dummy requests",
+            pattern=r"CUDA out of memory occurred when warming up",
             facts=_SERVING,
         ),
     )

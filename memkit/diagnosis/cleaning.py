@@ -18,7 +18,7 @@ _INVISIBLE = re.compile(
     r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\xad\u200b-\u200f\u202a-\u202e\u2060-\u2069\ud800-\udfff\ufeff\ufffd]"
 )
 _CURLY_QUOTES = str.maketrans("‘’“”", "''\"\"")
-_OCCUPANCY_MAP = re.compile(r"\*\*\*\*|____")
+_OCCUPANCY_MAP = re.compile(r"\*\*\*\*|____|bfc_allocator")
 _MARKDOWN_ESCAPE = re.compile(r"\\(?=[_*\[\]()<>#])")
 _HTML = re.compile(
     r"&(?:#\d{2,6}|#x[0-9a-f]{2,5}|quot|amp|lt|gt|nbsp|apos);|</?(?:br|p|span|code|pre|b)\b[^<>]{0,200}>"
@@ -81,7 +81,8 @@ class Passage:
 def _continues(lines: Sequence[Line], index: int) -> bool:
     """Whether a line may carry on a word that was broken at the edge of the screen."""
     last, line = lines[index - 1], lines[index]
-    if last.ends_a_word or last.width < max(line.width - 1, _NARROWEST_TERMINAL):
+    closers = len(line.text) - len(line.text.rstrip('"}'))  # of the JSON around it, which was never on the screen
+    if last.ends_a_word or last.width < max(line.width - closers - 1, _NARROWEST_TERMINAL):
         return False
     if line.stamped or (line.indented and not last.indented) or _STARTS_A_LINE.match(line.text):
         return False
@@ -94,11 +95,13 @@ def passages(before: str, body: str, after: str, first_line: int) -> list[Passag
     """Clean a block and its margins, and part the lines of interleaved ranks."""
     by_writer: dict[str | None, list[Line]] = {}
     writer = time = None
+    after_stamp = False
     number = first_line - before.count("\n")
     for part, owned in ((before, False), (body, True), (after, False)):
         for offset, raw in enumerate(part.split("\n")):
             for text in _repaired(raw):
-                line = _without_prefix(text, number + offset, time, owned)
+                line = _without_prefix(text, number + offset, time, owned, after_stamp)
+                after_stamp = line.stamped and line.rank is None
                 writer, time = line.writer or writer, line.time  # a wrapped line has no prefix of its own
                 if line.text:
                     by_writer.setdefault(writer, []).append(line)
@@ -133,12 +136,14 @@ def _unmarked(match: re.Match[str]) -> str:
     return html.unescape(match[0]) if match[0][0] == "&" else "\n" if match[0].startswith("<br") else ""
 
 
-def _without_prefix(text: str, number: int, time: str | None, owned: bool) -> Line:
+def _without_prefix(text: str, number: int, time: str | None, owned: bool, after_stamp: bool) -> Line:
     width, text = len(text), text.rstrip(" \t│┃║")
     indented, ends_a_word = text.startswith((" ", "\t")), len(text) < width
     rank = writer = None
     stamped = False
-    if prefix := _PREFIX.match(text):
+    prefix = _PREFIX.match(text)
+    # srun labels every line, so a lone "12: " under a logger's line is the rest of that line.
+    if prefix and not (after_stamp and prefix.lastgroup == "slurm"):
         text = text[prefix.end() :]
         writer = rank = prefix["rank"] or prefix["mpi"] or prefix["slurm"]
         if worker := prefix["worker"]:

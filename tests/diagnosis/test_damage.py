@@ -8,7 +8,7 @@ import textwrap
 
 import pytest
 from attrs import evolve
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from messages import STEPS, prefixed, tensorflow_oom, torch_oom, traceback
 
@@ -67,6 +67,8 @@ def answer(source):
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
+@example(sample="train.sh: line 3: 4242 Killed python train.py", layout=folded, width=69)
+@example(sample="RuntimeError: CUDA error: out of memory", layout=folded, width=80)
 @given(
     sample=st.sampled_from(SAMPLES), layout=st.sampled_from([wrapped, folded, boxed, None]), width=st.integers(60, 130)
 )
