@@ -38,7 +38,6 @@ def _allocator(case: Case) -> Iterator[Remedy]:
     if pool and pool.limit_kind == "pool" and "memkit" not in settings:
         text = "Raise the fraction given to set_per_process_memory_fraction or memkit.limit: the device has room."
         yield Remedy("raise_limit", text)
-    yield Remedy("spread_ranks", "", 'torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))')
 
 
 def _training(case: Case) -> Iterator[Remedy]:
@@ -53,6 +52,7 @@ def _training(case: Case) -> Iterator[Remedy]:
     yield Remedy("lighter_optimizer", "", "optimizer = torch.optim.SGD(model.parameters(), lr=0.01)")
     yield Remedy("stream_data", "", "loader = torch.utils.data.DataLoader(dataset, batch_size=256)")
     yield Remedy("fix_leak", "", "losses.append(loss.item())")
+    yield Remedy("spread_ranks", "", 'torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))')
 
 
 def _host(case: Case) -> Iterator[Remedy]:

@@ -32,12 +32,9 @@ def _kernel(failure: Failure, excerpt: Excerpt) -> Failure:
     ]
     if "cgroup" in excerpt.text[:40] or "CONSTRAINT_MEMCG" in excerpt.text:
         notes.append("The limit was its cgroup's (a container or a scheduler), not the machine's.")
-    return _with_limit(evolve(failure, notes=tuple(dict.fromkeys(notes[:1] + notes[-1:]))), excerpt)
-
-
-def _with_limit(failure: Failure, excerpt: Excerpt) -> Failure:
-    limit = excerpt.fields.get("kibibytes")
-    return with_allocator(failure, limit_bytes=int(limit) << 10) if limit else failure
+    if limit := excerpt.fields.get("kibibytes"):
+        failure = with_allocator(failure, limit_bytes=int(limit) << 10)
+    return evolve(failure, notes=tuple(dict.fromkeys(notes[:1] + notes[-1:])))
 
 
 class OsBackend:

@@ -1,7 +1,7 @@
 """Puts the facts, the verdict and the remedies together."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from attrs import evolve
 
@@ -84,8 +84,8 @@ def _advice(case: Case, readers: Sequence[str]) -> Iterator[Advice]:
 def _within_reach(remedies: list[Remedy], framework: str | None) -> list[Remedy]:
     """Leave out what memkit cannot do for this framework."""
 
-    def lacks(capability: type) -> bool:
-        return framework not in (None, *(backend.name for backend, _ in able(capability)))  # type: ignore[var-annotated,unused-ignore]
+    def lacks(capability: Callable[..., object]) -> bool:
+        return framework not in (None, *(backend.name for backend, _ in able(capability)))
 
     if lacks(ComputesGradients):
         remedies = [remedy for remedy in remedies if remedy.id != "split_batch"]

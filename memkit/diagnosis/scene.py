@@ -15,11 +15,11 @@ class Scene:
     """Numbered as ``limit`` counts them."""
     budget_bytes: int | None = None
     """What ``limit`` allows the whole process on the device."""
-    holders: tuple[Holder, ...] = ()
     launched: bool = False
     """Whether that budget comes from ``memkit run``."""
     beside_own_ranks: bool = False
     """Whether the launcher of this rank has another of its processes on the device."""
+    holders: tuple[Holder, ...] = ()
     passes: float | None = None
     """Roughly how many times the live graphs go through the model: 0.5 halfway through one forward pass."""
     growth: Growth | None = None

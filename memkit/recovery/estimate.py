@@ -76,12 +76,13 @@ class Estimator:
             self._bound = self._maximum if self._failed is None else self._failed - 1
         if not best:
             return max(self._bound // _BLIND_GROWTH, min(self._bound, 2))  # BatchNorm refuses a batch of 1
-        peak, predicted = self.ran[best], self._predicted()
+        peak = self.ran[best]
         if peak and peak.recomputes and peak.is_large:
             return self._stretch(best, peak)
+        predicted = self._predicted()
         ceiling = min(self._bound, predicted or self._bound)
         tolerance = _BLIND_TOLERANCE if peak is None else _TOLERANCE
-        if best >= ceiling or (ceiling < self._maximum and best >= ceiling * (1 - tolerance)):
+        if self._is_close(best, ceiling, tolerance):
             return None
         halfway = math.sqrt(best * (ceiling + 1))
         if peak is None:
@@ -95,6 +96,10 @@ class Estimator:
         size = _rounded(int(aim)) if peak and peak.recomputes and aim < ceiling else int(aim)
         return min(max(size, best + 1), ceiling)
 
+    def _is_close(self, best: int, ceiling: int, tolerance: float) -> bool:
+        """Whether to stop. The user's own maximum must be reached exactly."""
+        return best >= ceiling or (ceiling < self._maximum and best >= ceiling * (1 - tolerance))
+
     def _jump(self, best: int, peak: Peak, predicted: int | None) -> float:
         safe = self._safe(best, peak)
         aim = min(predicted * _FIRST_AIM, safe * _BOLDNESS) if predicted else safe * _FIRST_AIM
@@ -107,7 +112,7 @@ class Estimator:
     def _stretch(self, best: int, peak: Peak) -> int | None:
         """Near the top, under a compiler that recomputes to fit. Peaks stay flat there, so only a failure tells."""
         bound = self._bound
-        if best >= bound or (bound < self._maximum and best >= bound * (1 - _ELASTIC_TOLERANCE)):
+        if self._is_close(best, bound, _ELASTIC_TOLERANCE):
             return None
         plain = min(self._safe(size, one) for size, one in self.ran.items() if one and one.is_large)
         probe = max(plain, best) * _PROBE

@@ -90,14 +90,15 @@ def _try(trial: Callable[[int], object], size: int, estimator: Estimator) -> boo
         with guarded(name, "repair a model"):
             repair()
     print(f"memkit: a batch of {size} does not fit", file=sys.stderr)
-    _warn_if_still_held(estimator.ran.get(estimator.best))
+    if known := estimator.ran.get(estimator.best):
+        _warn_if_still_held(known)
     return False
 
 
-def _warn_if_still_held(known: Peak | None) -> None:
+def _warn_if_still_held(known: Peak) -> None:
     pools = [pool for found in reported_pools().values() for pool in found.values()]
     live = max((pool.allocated_bytes or 0 for pool in pools), default=0)
-    if known and live - known.resting > (known.capacity - known.resting) / 4:
+    if live - known.resting > (known.capacity - known.resting) / 4:
         warn(
             f"The failed trial left {format_size(live - known.resting)} in use, so the search will come out too low. "
             "Keep the trial's tensors in local variables. If they are, the framework lost that memory: restart."
