@@ -10,14 +10,23 @@ import hypothesis
 import pytest
 from rig import ROOT, Machine
 
-from memkit.probes import nvml
+from memkit.machine import nvml
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 hypothesis.settings.load_profile("seeded")
 
+# For each marker that needs a package, what a test's programs find imported, unless the test is marked cold.
+PRELOADED = {
+    "torch": ["torch", "torch._dynamo"],
+    "tensorflow": ["tensorflow", "keras"],
+    "transformers": ["torch", "transformers.trainer"],
+    "lightning": ["torch", "lightning"],
+    "jax": [],
+}
+
 
 def pytest_runtest_setup(item):
-    for framework in ("torch", "tensorflow", "jax"):
+    for framework in PRELOADED:
         if item.get_closest_marker(framework) and not importlib.util.find_spec(framework):
             pytest.skip(f"{framework} is not installed")
 
@@ -28,19 +37,27 @@ def framework(request):
 
 
 @pytest.fixture
-def cpu(tmp_path):
-    return Machine(tmp_path, {"CUDA_VISIBLE_DEVICES": ""})
+def imported(request):
+    marked = {marker.name for marker in request.node.iter_markers()}
+    if marked & {"cold", "jax"}:
+        return []
+    return list(dict.fromkeys(module for name in PRELOADED if name in marked for module in PRELOADED[name]))
 
 
 @pytest.fixture
-def simulated(tmp_path):
+def cpu(tmp_path, imported):
+    return Machine(tmp_path, {"CUDA_VISIBLE_DEVICES": ""}, imported)
+
+
+@pytest.fixture
+def simulated(tmp_path, imported):
     """Makes a machine with simulated cards of these sizes in MiB."""
     with ExitStack() as stack:
 
         def machine(*mib, **options):
             if reason := gpusim.unavailable():
                 pytest.skip(f"the simulator cannot run: {reason}")
-            made = Machine(tmp_path, stack.enter_context(gpusim.cards(*mib, **options)))
+            made = Machine(tmp_path, stack.enter_context(gpusim.cards(*mib, **options)), imported)
             made.environment.pop("CUDA_VISIBLE_DEVICES", None)
             return made
 

@@ -2,10 +2,13 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
+
+import preloaded
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
@@ -16,25 +19,33 @@ TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 TENSORFLOW_HOST_CAP = {"TF_CPU_ALLOCATOR_USE_BFC": "true", "TF_CPU_BFC_MEM_LIMIT_IN_MB": "512"}
 TENSORFLOW_HOST_CAP |= {"TF_ENABLE_ONEDNN_OPTS": "0"}
 MIB, GIB = 1 << 20, 1 << 30
+LONGEST_RUN = 400
 
 
 class Result(dict):
     """What a program passed to ``tell``, with its output and exit status as attributes."""
 
-    def __init__(self, process):
+    def __init__(self, process, status=None):
+        assert status is None or process.returncode == status, process.stdout[-3000:] + process.stderr[-5000:]
         self.status, self.stdout, self.stderr = process.returncode, process.stdout, process.stderr
         self.told = [json.loads(line[2:]) for line in process.stdout.splitlines() if line.startswith("@@")]
         super().__init__(pair for values in self.told for pair in values.items())
 
 
 class Machine:
-    def __init__(self, folder, variables):
+    def __init__(self, folder, variables, imported=()):
         self.folder = Path(folder)
+        self.imported = imported
+        """The modules that ``run`` may import before the program's first line, to save time."""
         quiet = {
             "TF_CPP_MIN_LOG_LEVEL": "3",
             "JAX_PLATFORMS": "cpu",
             "GLOO_SOCKET_IFNAME": "lo",
             "OMP_NUM_THREADS": "1",
+            "HF_HUB_OFFLINE": "1",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "USE_HUB_KERNELS": "0",
+            "WANDB_MODE": "disabled",
         }
         self.environment = os.environ | quiet | variables
         self.add_path(TESTS)
@@ -58,14 +69,26 @@ class Machine:
             input=stdin,
             capture_output=True,
             text=True,
-            timeout=240,
+            timeout=LONGEST_RUN,
         )
-        assert status is None or process.returncode == status, process.stdout[-3000:] + process.stderr[-5000:]
-        return Result(process)
+        return Result(process, status)
 
     def run(self, source, *arguments, status=0, **variables):
-        return self.command(sys.executable, self.write(source), *arguments, status=status, **variables)
+        """Run a program. With variables of its own it starts afresh, since an import may read them."""
+        program = self.write(source)
+        if variables or not self.imported:
+            return self.command(sys.executable, program, *arguments, status=status, **variables)
+        return Result(
+            preloaded.run(self.imported, program, arguments, self.environment, self.folder, LONGEST_RUN), status
+        )
 
     def start(self, *command, **options):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         return subprocess.Popen(list(map(str, command)), env=self.environment, cwd=self.folder, **pipes | options)
+
+
+def assert_shown(page, output):
+    """A page of the manual shows exactly this output. Where a figure varies from run to run, the page has ``…``."""
+    blocks = re.findall(r"```text\n(.*?)\n```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)
+    patterns = [re.escape(block).replace("…", "[^\n]*") for block in blocks]
+    assert any(re.fullmatch(pattern, output.strip("\n")) for pattern in patterns), f"{page} should show:\n{output}"

@@ -9,7 +9,7 @@ from rig import GIB
 CONTEXT = 0.4
 
 
-@pytest.mark.parametrize("import_first", [False, True])
+@pytest.mark.parametrize("import_first", [pytest.param(False, marks=pytest.mark.cold), True])
 def test_half_the_card_holds_and_is_diagnosed(gpu, framework, import_first):
     result = gpu.run(f"""
         if {import_first}:
@@ -130,6 +130,7 @@ def test_torch_follows_each_new_limit(gpu):
 
 
 @pytest.mark.torch
+@pytest.mark.cold
 def test_threads_may_limit_while_torch_is_imported_and_started(gpu):
     result = gpu.run("""
         from concurrent.futures import ThreadPoolExecutor

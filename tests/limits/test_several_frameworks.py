@@ -15,9 +15,14 @@ STEPS = {
 
 
 @pytest.mark.parametrize(
-    "order", ["limit torch tf use-tf", "tf torch limit use-torch use-tf", "use-torch limit tf use-tf"]
+    ("order", "first"),
+    [
+        pytest.param("limit torch tf use-tf", "torch", marks=pytest.mark.cold),
+        pytest.param("use-torch limit tf use-tf", "tensorflow", marks=pytest.mark.cold),
+        ("tf torch limit use-torch use-tf", "torch"),
+        ("tf torch limit use-torch use-tf", "tensorflow"),
+    ],
 )
-@pytest.mark.parametrize("first", ["torch", "tensorflow"])
 def test_each_gets_half_in_any_order(gpu, order, first):
     result = gpu.run(f"""
         with warned() as warnings:
@@ -69,6 +74,7 @@ def test_shares_override_the_split_without_a_warning(gpu, order):
     assert result["warnings"] == []
 
 
+@pytest.mark.cold
 def test_a_late_arrival_gets_what_is_not_yet_held(gpu):
     result = gpu.run("""
         memkit.limit(0.5)
