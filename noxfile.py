@@ -12,6 +12,7 @@ nox.options.reuse_existing_virtualenvs = True
 PYTEST = ["pytest", "pytest-xdist", "hypothesis", "packaging"]
 NOTEBOOK = ["ipykernel", "jupyter_client"]
 FRAMEWORKS = ["torch==2.14.1", "tensorflow==2.22.0"]
+LIBRARIES = ["transformers==5.27.1", "accelerate==1.16.0", "peft==0.22.0", "lightning==2.6.6"]
 # XLA compiles with ptxas and libdevice, which a machine without the CUDA toolkit gets from the last two.
 JAX = ["jax[cuda13-local]==0.10.2", "nvidia-cuda-nvcc==13.0.88", "nvidia-nvvm==13.0.88"]
 OLDEST = {"torch": ["torch==2.4.0", "numpy"], "tensorflow": ["tensorflow==2.16.1"]}
@@ -25,9 +26,10 @@ def pytest(session, *arguments, **options):
 
 @nox.session
 def lint(session):
-    session.install("ruff==0.17.8")
+    session.install("ruff==0.17.8", "import-linter==2.18")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
+    session.run("lint-imports", "--no-cache", env={"PYTHONPATH": "."})
 
 
 @nox.session
@@ -45,7 +47,8 @@ def docs(session):
 
 @nox.session
 def tests(session):
-    session.install("-e", ".", *PYTEST, *NOTEBOOK, "mypy", *FRAMEWORKS, *(JAX if sys.platform == "linux" else ["jax"]))
+    jax = JAX if sys.platform == "linux" else ["jax"]
+    session.install("-e", ".", *PYTEST, *NOTEBOOK, "mypy", *FRAMEWORKS, *LIBRARIES, *jax)
     pytest(session)
 
 
@@ -67,5 +70,5 @@ def pythons(session):
 
 @nox.session
 def benchmarks(session):
-    session.install("-e", ".", *FRAMEWORKS, *JAX[1:], "accelerate==1.16.0", "lightning==2.6.6")
+    session.install("-e", ".", *FRAMEWORKS, *JAX[1:], *LIBRARIES)
     session.run("python", "tests/benchmarks", *session.posargs)

@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from memkit.diagnosis.api import diagnose, is_oom, scan
+    from memkit.inspection.usage import usage
     from memkit.limits.api import limit
-    from memkit.live.hooks import install, load_ipython_extension
-    from memkit.live.release import release
-    from memkit.live.report import Report
-    from memkit.live.usage import usage
-    from memkit.live.watch import Watch, watch
     from memkit.model import LimitError, MemkitError, MemkitWarning
     from memkit.plugins._registry import backends, register
     from memkit.recovery.accumulate import accumulate
     from memkit.recovery.chunked import chunked
     from memkit.recovery.search import find_batch_size
+    from memkit.render.report import Report
+    from memkit.watching.hooks import install, load_ipython_extension
+    from memkit.watching.release import release
+    from memkit.watching.watch import Watch, watch
 
 __version__ = "0.1.0"
 
@@ -47,11 +47,11 @@ __all__ = [
 _HOMES = {
     "diagnosis.api": ("diagnose", "is_oom", "scan"),
     "limits.api": ("limit",),
-    "live.hooks": ("install", "load_ipython_extension"),
-    "live.release": ("release",),
-    "live.report": ("Report",),
-    "live.usage": ("usage",),
-    "live.watch": ("Watch", "watch"),
+    "watching.hooks": ("install", "load_ipython_extension"),
+    "watching.release": ("release",),
+    "render.report": ("Report",),
+    "inspection.usage": ("usage",),
+    "watching.watch": ("Watch", "watch"),
     "model": ("LimitError", "MemkitError", "MemkitWarning"),
     "plugins._registry": ("backends", "register"),
     "recovery.accumulate": ("accumulate",),

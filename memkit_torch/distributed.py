@@ -10,6 +10,7 @@ from typing import Any
 
 from memkit.model import MemkitError
 from memkit.plugins import imported
+from memkit_torch import internals
 
 _UNSAFE = {
     "FullyShardedDataParallel": "FSDP",
@@ -49,22 +50,20 @@ class Replicas:
 
     def begin(self) -> None:
         wrapper = self._wrapper
-        if wrapper._comm_hooks:
+        if internals.has_communication_hook(wrapper):
             raise MemkitError(
                 "accumulate reduces the gradients itself, and would skip this model's communication hook."
             )
         with self._together():
             if wrapper.will_sync_module_buffers():
-                wrapper._sync_buffers()
+                internals.sync_buffers(wrapper)
         self._forward = vars(wrapper).get("forward")
         wrapper.forward = self._inner_forward
 
     def _inner_forward(self, *args: Any, **kwargs: Any) -> Any:
-        torch, wrapper = imported("torch"), self._wrapper
+        wrapper = self._wrapper
         if wrapper.device_ids:
-            args, kwargs = torch.utils._pytree.tree_map_only(
-                torch.Tensor, lambda t: t.to(wrapper.device), (args, kwargs)
-            )
+            args, kwargs = internals.map_tensors(lambda tensor: tensor.to(wrapper.device), (args, kwargs))
         return wrapper.module(*args, **kwargs)
 
     def _restore_forward(self) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from memkit.plugins import GradientStep, imported
+from memkit_torch import internals
 from memkit_torch.distributed import Replicas
 
 
@@ -25,7 +26,7 @@ class _Step:
 
     @property
     def depends_on_batch(self) -> bool:
-        batch_norm = imported("torch").nn.modules.batchnorm._BatchNorm
+        batch_norm = internals.batch_norm_type()
         return any(isinstance(module, batch_norm) and module.training for module in self._model.modules())
 
     def begin(self) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from memkit.model import Category, Device
 from memkit.plugins import Holding, imported
+from memkit_torch import internals
 
 
 def holder_types() -> tuple[type, ...]:
@@ -21,7 +22,7 @@ def list_holdings(value: Any, device: Device | None, seen: dict[int, object]) ->
     if type(value) is torch.Tensor and not torch.overrides.has_torch_function_unary(value) and not value.requires_grad:
         return _storage(value, index, "other", "")
     # A subclass or a mode must not see, or answer, these look-ups.
-    with torch._C.DisableTorchFunction():
+    with internals.without_torch_function():
         if isinstance(value, torch.Tensor):
             return list(_tensor(value, index, seen, issubclass(type(value), torch.nn.Parameter)))
         if isinstance(value, torch.optim.Optimizer):
@@ -32,7 +33,7 @@ def list_holdings(value: Any, device: Device | None, seen: dict[int, object]) ->
 
 
 def _module(root: Any, index: int | None, seen: dict[int, object]) -> Iterator[Holding]:
-    if id(root) in seen or "_modules" not in vars(root):  # the latter if its constructor failed
+    if id(root) in seen or not internals.is_constructed(root):
         return
     for prefix, module in root.named_modules():
         seen[id(module)] = module
@@ -82,7 +83,7 @@ def _saved_tensors(root: Any, seen: dict[int, object]) -> Iterator[Any]:
             continue
         seen[id(node)] = node
         waiting.extend(following for following, _ in node.next_functions)
-        for name in _saved_names(node.__class__):
+        for name in internals.saved_tensor_names(node.__class__):
             try:
                 raw = getattr(node, name)
                 # Not the _saved_ attributes: unpacking a checkpointed or offloaded tensor would allocate.
@@ -90,8 +91,3 @@ def _saved_tensors(root: Any, seen: dict[int, object]) -> Iterator[Any]:
             except RuntimeError:  # the backward pass has freed it
                 continue
             yield from (item for item in packed if isinstance(item, tensor_type))
-
-
-@cache
-def _saved_names(node_type: type) -> tuple[str, ...]:
-    return tuple(name for name in dir(node_type) if name.startswith("_raw_saved_"))

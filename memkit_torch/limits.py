@@ -6,6 +6,7 @@ from typing import Any
 
 from memkit.model import Device
 from memkit.plugins import Share, imported
+from memkit_torch import internals
 
 # PyTorch's own high-water mark, to go back to when the cap is lifted.
 _MPS_DEFAULT = 1.7
@@ -15,28 +16,23 @@ class _Fractions:
     """Each device's fraction is the lower of memkit's and the program's own, whichever was set last."""
 
     def __init__(self, name: str) -> None:
-        torch, setter = imported("torch"), f"_{name}_setMemoryFraction"
-        self._module, self._set = getattr(torch, name), getattr(torch._C, setter)
-        # The public functions go by device_count(), which in older versions believes a variable that was set too late.
-        self._get = getattr(torch._C, f"_{name}_getMemoryFraction", None)  # from 2.6
-        self.device_count: int = getattr(torch._C, f"_{name}_getDeviceCount")()
+        self._module, self._knob = getattr(imported("torch"), name), internals.FractionKnob(name)
+        self.device_count = self._knob.device_count
         self._ours: dict[int, float] = {}
         self._theirs: dict[int, float] = {}
-        # Below set_per_process_memory_fraction, since a call of that may be what is starting CUDA right now.
-        setattr(torch._C, setter, self._set_theirs)
+        self._knob.intercept(self._set_theirs)
 
     def _set_theirs(self, fraction: float, index: int) -> None:
-        self._set(min(fraction, self._ours.get(index, 1.0)), index)
+        self._knob.set(min(fraction, self._ours.get(index, 1.0)), index)
         self._theirs[index] = fraction
 
     def cap(self, index: int, size: int | None) -> None:
-        module = self._module
-        if index not in self._ours and self._get:
-            self._theirs[index] = self._get(index)
-        self._ours[index] = 1.0 if size is None else min(size / module._get_device_properties(index).total_memory, 1.0)
-        self._set(min(self._ours[index], self._theirs.get(index) or 1.0), index)
-        if size is not None and module.memory_reserved(index) > size:
-            module.empty_cache()  # cached blocks would go on serving requests above the cap
+        if index not in self._ours and (theirs := self._knob.get(index)) is not None:
+            self._theirs[index] = theirs
+        self._ours[index] = 1.0 if size is None else min(size / self._knob.total_bytes(index), 1.0)
+        self._knob.set(min(self._ours[index], self._theirs.get(index) or 1.0), index)
+        if size is not None and self._module.memory_reserved(index) > size:
+            self._module.empty_cache()  # cached blocks would go on serving requests above the cap
 
 
 _fractions: dict[str, _Fractions] = {}
@@ -52,7 +48,7 @@ def call_before_start(callback: Callable[[], None]) -> None:
         callback()
 
     # Setting the fraction at once would initialise CUDA, which spoils fork and freezes the visible devices.
-    imported("torch").cuda._lazy_call(start)
+    internals.call_at_start(start)
 
 
 def has_started() -> bool:

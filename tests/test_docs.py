@@ -6,9 +6,9 @@ from typing import get_args
 import pytest
 from rig import MEMKIT, ROOT
 
-from memkit.diagnosis.remedies import STOCK_IDS
-from memkit.diagnosis.sightings import known_formats
+from memkit.advice.remedies import STOCK_IDS
 from memkit.model import Cause
+from memkit.reading.sightings import known_formats
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,7 @@ def test_it_diagnoses_with_no_framework_or_one(python, only, tmp_path, monkeypat
 def test_the_types_ship_and_a_sample_program_passes_strict_mypy(python, tmp_path):
     site = Path(run(python, "-c", "import memkit; print(memkit.__path__[0])", cwd=tmp_path).strip())
     assert (site / "py.typed").exists()
-    assert (site / "report/report.html").exists()
+    assert (site / "render/report.html").exists()
     shutil.copy(ROOT / "docs/examples/typed_usage.py", tmp_path)
     assert "Success" in run(
         sys.executable, "-m", "mypy", "--strict", "--python-executable", python, "typed_usage.py", cwd=tmp_path

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import memkit
 from memkit.cli import backends, diagnose, run, status
-from memkit.cli.output import complain
+from memkit.render.terminal import complain
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

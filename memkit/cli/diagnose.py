@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-from memkit.cli.output import complain, emit
+from memkit.cli.output import emit
+from memkit.render.terminal import complain
 
 # Anything smaller is read before a bar could be seen.
 _WORTH_A_BAR = 64 << 20
@@ -22,12 +23,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    from memkit.diagnosis.api import diagnoses, report_broken_plugins
-    from memkit.diagnosis.blocks import stream_chunks
-    from memkit.diagnosis.job import Job
+    from memkit.diagnosis.api import diagnoses, new_job, report_broken_plugins
+    from memkit.reading.blocks import stream_chunks
 
     report_broken_plugins()
-    job = Job()
+    job = new_job()
     for name in [file for given in options.files or ["-"] for file in _files(given)]:
         with _opened(name) as stream:
             job.read(stream_chunks(stream, name), None if name == "-" else name)

@@ -4,8 +4,7 @@ import json
 import sys
 from typing import Any
 
-from memkit.model._text import printable
-from memkit.report.terminal import show
+from memkit.render.terminal import show
 
 
 def emit(result: Any, *, as_json: bool) -> None:
@@ -13,7 +12,3 @@ def emit(result: Any, *, as_json: bool) -> None:
         print(json.dumps(result.to_dict()), flush=True)
     else:
         show(result, sys.stdout)
-
-
-def complain(message: str) -> None:
-    print(f"memkit: {printable(message)}", file=sys.stderr, flush=True)

@@ -1,1 +1,1 @@
-"""Exceptions and logs in, diagnoses out."""
+"""``diagnose``, ``is_oom`` and ``scan``: joins reading, inspection, causes and advice."""

@@ -4,15 +4,19 @@ import os
 from collections.abc import Iterator
 from typing import IO, Any, TypeAlias
 
-from memkit.diagnosis import exceptions
-from memkit.diagnosis.blocks import stream_chunks, text_chunks
+from memkit.causes.live_facts import LiveFacts
+from memkit.causes.rules import judge
 from memkit.diagnosis.explain import explain
-from memkit.diagnosis.job import Job
-from memkit.diagnosis.scene import Scene
 from memkit.model import Diagnosis
 from memkit.plugins._registry import describe, registry, warn
+from memkit.reading import exceptions
+from memkit.reading.blocks import stream_chunks, text_chunks
+from memkit.reading.job import Job
 
 Text: TypeAlias = "str | os.PathLike[str] | IO[Any]"
+
+NOTE_HEADING = "memkit's diagnosis:"
+"""Marks a diagnosis that was added to an exception as a note."""
 
 _LONGEST_PATH = 4096
 
@@ -53,14 +57,19 @@ def scan(source: Text, *more: Text) -> Iterator[Diagnosis]:
     return diagnoses(job)
 
 
+def new_job() -> Job:
+    """A reader that keeps failures with different causes apart."""
+    return Job(lambda failure: judge(failure)[0].cause)
+
+
 def diagnoses(job: Job) -> Iterator[Diagnosis]:
     for position, finding in enumerate(job.findings()):
         context = () if position else tuple(job.context())
-        yield explain(finding.failure, finding.backends, Scene(notes=context), finding.origin)
+        yield explain(finding.failure, finding.backends, LiveFacts(notes=context), finding.origin)
 
 
 def _read(*sources: Any) -> Job:
-    job = Job()
+    job = new_job()
     for source in sources:
         if isinstance(source, str):
             job.read(text_chunks(source))
@@ -84,15 +93,15 @@ def _diagnose_exception(error: BaseException) -> Diagnosis | None:
         if found is None:
             return None
         link, finding = found
-        failure, scene = finding.failure, Scene()
+        failure, live_facts = finding.failure, LiveFacts()
         try:
             if exceptions.is_from_this_process(link):
-                from memkit.live.evidence import gather
+                from memkit.diagnosis.evidence import gather
 
-                failure, scene = gather(error, link, failure)
+                failure, live_facts = gather(error, link, failure)
         except Exception as problem:
             warn(f"memkit could not measure this process, and goes by the message alone: {describe(problem)}")
-        return explain(failure, finding.backends, scene)
+        return explain(failure, finding.backends, live_facts)
     except Exception as problem:
         warn(f"memkit could not diagnose this exception: {describe(problem)}")
         return None

@@ -1,46 +1,46 @@
-"""Puts the facts, the verdict and the remedies together."""
+"""Puts the facts, the matched and the remedies together."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 
 from attrs import evolve
 
-from memkit.diagnosis.causes import Verdict, judge
-from memkit.diagnosis.figures import Figures
-from memkit.diagnosis.remedies import STOCK_IDS, plan
-from memkit.diagnosis.scene import Scene
-from memkit.diagnosis.shapes import tensor_kind
+from memkit.advice.remedies import STOCK_IDS, plan
+from memkit.advice.shapes import tensor_kind
+from memkit.causes.figures import Figures
+from memkit.causes.live_facts import LiveFacts
+from memkit.causes.rules import MatchedCause, judge
 from memkit.model import Device, Diagnosis, Failure, Origin, Remedy, format_size
 from memkit.plugins import Advice, AppliesLimits, Case, ComputesGradients, OffersRemedies
-from memkit.plugins._registry import able, expect, guarded
+from memkit.plugins._registry import capable, expect, guarded
 
 # What fits on one screen beside the evidence.
 _MOST_REMEDIES = 5
 _SET_A_CAP = ("leave_room", "share_device", "share_process")
 
 
-def explain(failure: Failure, readers: Sequence[str], scene: Scene, origin: Origin | None = None) -> Diagnosis:
+def explain(failure: Failure, readers: Sequence[str], live_facts: LiveFacts, origin: Origin | None = None) -> Diagnosis:
     """``readers`` are the backends whose formats read the failure."""
-    main, *others = judge(failure, scene)
-    also = tuple(verdict.cause for verdict in others)
-    figures = Figures(failure, scene)
+    main, *others = judge(failure, live_facts)
+    also = tuple(matched.cause for matched in others)
+    figures = Figures(failure, live_facts)
     case = Case(
         failure=failure,
         cause=main.cause,
         also=also,
         tensor_kind=tensor_kind(failure),
-        holders=scene.holders,
+        holders=live_facts.holders,
         missing_bytes=figures.missing,
     )
     advice = list(_advice(case, readers))
     evidence = [
         *_assumptions(failure),
         *main.evidence,
-        *(f"Also: {verdict.reason}." for verdict in others),
-        *([str(scene.growth)] if scene.growth and "leak" not in (main.cause, *also) else []),
+        *(f"Also: {matched.reason}." for matched in others),
+        *([str(live_facts.growth)] if live_facts.growth and "leak" not in (main.cause, *also) else []),
         *failure.notes,
         *(sentence for one in advice for sentence in one.evidence),
-        *scene.notes,
+        *live_facts.notes,
     ]
     return Diagnosis(
         cause=main.cause,
@@ -48,19 +48,19 @@ def explain(failure: Failure, readers: Sequence[str], scene: Scene, origin: Orig
         summary=_summary(failure, main),
         evidence=tuple(dict.fromkeys(evidence)),
         remedies=_ranked(_within_reach(plan(case, figures), failure.framework), advice),
-        holders=scene.holders,
+        holders=live_facts.holders,
         failure=failure,
         origin=origin,
     )
 
 
-def _summary(failure: Failure, verdict: Verdict) -> str:
+def _summary(failure: Failure, matched: MatchedCause) -> str:
     places = {"device": str(failure.device or Device()), "host": "the host", "pinned": "the host", "shared": "the host"}
     place = places.get(failure.memory or "", "the job")
     state = "is" if failure.certain else "is probably"
     memory = {"pinned": "pinned memory", "shared": "shared memory"}.get(failure.memory or "", "memory")
-    hedge = "" if verdict.measured or verdict.cause == "unknown" else "presumably "
-    return f"{place[0].upper()}{place[1:]} {state} out of {memory}: {hedge}{verdict.reason}."
+    hedge = "" if matched.measured or matched.cause == "unknown" else "presumably "
+    return f"{place[0].upper()}{place[1:]} {state} out of {memory}: {hedge}{matched.reason}."
 
 
 def _assumptions(failure: Failure) -> Iterator[str]:
@@ -72,7 +72,7 @@ def _assumptions(failure: Failure) -> Iterator[str]:
 
 
 def _advice(case: Case, readers: Sequence[str]) -> Iterator[Advice]:
-    advisers = {backend.name: adviser for backend, adviser in able(OffersRemedies)}
+    advisers = {backend.name: adviser for backend, adviser in capable(OffersRemedies)}
     for name in dict.fromkeys([case.failure.framework or "", *readers]):
         if name in advisers:
             with guarded(name, "offer remedies"):
@@ -85,7 +85,7 @@ def _within_reach(remedies: list[Remedy], framework: str | None) -> list[Remedy]
     """Leave out what memkit cannot do for this framework."""
 
     def lacks(capability: Callable[..., object]) -> bool:
-        return framework not in (None, *(backend.name for backend, _ in able(capability)))
+        return framework not in (None, *(backend.name for backend, _ in capable(capability)))
 
     if lacks(ComputesGradients):
         remedies = [remedy for remedy in remedies if remedy.id != "split_batch"]

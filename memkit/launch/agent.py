@@ -8,11 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from memkit.live import hooks
 from memkit.model import Diagnosis
+from memkit.watching import hooks
 
 if TYPE_CHECKING:
-    from memkit.live.report import Report
+    from memkit.render.report import Report
 
 SETTINGS = "MEMKIT_RUN"
 
@@ -26,11 +26,9 @@ def start() -> None:
     hooks.observers.append(agent.explained)
     atexit.register(agent.leave)
     if settings["limit"]:
-        from memkit.limits.api import limit
-        from memkit.limits.coordinator import coordinator
+        from memkit.limits.api import impose
 
-        limit(**settings["limit"])
-        coordinator.imposed = coordinator.budget
+        impose(**settings["limit"])
 
 
 class _Agent:
@@ -38,12 +36,12 @@ class _Agent:
         self._folder, self._watch, self._has_explained = folder, None, False
         self._leave_file("started")
         if wants_report:
-            from memkit.live.watch import Watch
+            from memkit.watching.watch import Watch
 
             self._watch = Watch(self._publish).__enter__()
 
     def _leave_file(self, kind: str, content: bytes = b"") -> None:
-        from memkit.report.files import replace_file
+        from memkit.render.files import replace_file
 
         with suppress(OSError):  # this process has outlived the launcher
             replace_file(self._folder / f"{os.getpid()}.{kind}", content)

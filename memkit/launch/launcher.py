@@ -11,24 +11,23 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from memkit.cli.output import complain
 from memkit.launch.agent import SETTINGS
-from memkit.launch.child import Child
 from memkit.launch.postmortem import Monitor
 from memkit.limits.budget import make_budget
-from memkit.limits.visibility import Visibility
+from memkit.machine.visibility import Visibility
 from memkit.model import Diagnosis
 from memkit.plugins import AppliesLimits
-from memkit.plugins._registry import able
-from memkit.report.files import check_writable, replace_file
-from memkit.report.terminal import show
+from memkit.plugins._registry import capable
+from memkit.processes.child import Child
+from memkit.render.files import check_writable, replace_file
+from memkit.render.terminal import complain, show
 
 _BOOT = str(Path(__file__).with_name("boot"))
 _POLL_SECONDS = 0.5
 
 
 def launch(command: Sequence[str], cap: dict[str, Any], devices: list[int] | None, report: str | None) -> int:
-    budget = make_budget(**cap, devices=devices, known=[backend.name for backend, _ in able(AppliesLimits)])
+    budget = make_budget(**cap, devices=devices, known=[backend.name for backend, _ in capable(AppliesLimits)])
     page = check_writable(report) if report else None
     visibility = Visibility()
     wants_cap = any(cap[name] is not None for name in ("fraction", "max_memory", "shares")) or not cap["grow"]
@@ -83,7 +82,7 @@ def _left_by_agents(folder: Path, kind: str) -> list[Any]:
 def _write_report(page: Path, folder: Path, diagnosis: Diagnosis | None) -> None:
     from attrs import evolve
 
-    from memkit.live.report import Report
+    from memkit.render.report import Report
 
     report: Report = max(
         _left_by_agents(folder, "report"),

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from attrs import evolve
 
-from memkit.cli.output import complain
+from memkit.machine import cgroup, cuda, nvml
 from memkit.model import Allocator, Diagnosis, Failure, format_size
-from memkit.probes import cgroup, cuda, nvml
+from memkit.render.terminal import complain
 
 _KILL, _BUS = 9, 7
 # This near its limit, memory is the likeliest reason for a sudden death.
@@ -51,9 +51,9 @@ class Monitor:
                     )
 
     def explain(self, status: int, last_words: str | None) -> Diagnosis | None:
+        from memkit.causes.live_facts import LiveFacts
         from memkit.diagnosis.api import diagnose
         from memkit.diagnosis.explain import explain
-        from memkit.diagnosis.scene import Scene
 
         number = -status if status < 0 else status - 128  # the latter from a shell
         ours, anyones = (
@@ -79,7 +79,7 @@ class Monitor:
                 complain("the command aborted. If the lines above speak of memory, paste them into: memkit diagnose")
             return None
         seen = [f"When last seen, its largest process held {format_size(self._resident)}."] if self._resident else []
-        return explain(failure, ["os"], Scene(notes=tuple(seen)))
+        return explain(failure, ["os"], LiveFacts(notes=tuple(seen)))
 
     def _killed(self, ours: bool, anyones: bool) -> Failure:
         if ours:

@@ -1,13 +1,15 @@
 """``limit``."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from attrs import evolve
 
 from memkit.limits.budget import make_budget
 from memkit.limits.coordinator import coordinator
-from memkit.live.pools import reported_pools
+from memkit.machine.visibility import visibility
 from memkit.model import Limits, format_size
+from memkit.plugins._pools import reported_pools
 from memkit.plugins._registry import registry, warn
 
 _LOOSENED = "This call of memkit.limit replaces the lower cap that memkit run had set."
@@ -30,11 +32,11 @@ def limit(
     :param grow: Take memory as needed. If false, a framework that can reserve its share does so.
     :raises LimitError: If an argument is wrong or the cap can no longer be set. Nothing is changed then.
     """
-    names = [claim.name for claim in coordinator.claims()]
-    limits = coordinator.set_budget(make_budget(fraction, max_memory, devices, shares, grow, names))
-    if imposed := coordinator.imposed:
-        for card in coordinator.visibility.current():
-            was, now = imposed.on(None, card.total_bytes), coordinator.budget_on(card)
+    names = [claim.name for claim in coordinator().claims()]
+    limits = coordinator().set_budget(make_budget(fraction, max_memory, devices, shares, grow, names))
+    if imposed := coordinator().imposed:
+        for card in visibility().current():
+            was, now = imposed.on(None, card.total_bytes), coordinator().budget_on(card)
             if was is not None and (now is None or now > was):
                 warn(_LOOSENED)
                 break
@@ -45,10 +47,16 @@ def limit(
     return evolve(limits, notes=(*limits.notes, *caveats))
 
 
+def impose(**arguments: Any) -> None:
+    """``limit`` on behalf of ``memkit run``. A later call that loosens this cap gives a warning."""
+    limit(**arguments)
+    coordinator().mark_as_imposed()
+
+
 def _already_passed() -> Iterator[str]:
     for index, pools in reported_pools().items():
         for name, pool in pools.items():
-            cap = coordinator.cap_of(name, index)
+            cap = coordinator().cap_of(name, index)
             if cap is not None and (pool.reserved_bytes or 0) > cap:
                 yield (
                     f"{name} already holds {format_size(pool.reserved_bytes or 0)} on GPU {index}, above its cap of "

@@ -8,10 +8,10 @@ from typing import Any
 
 from attrs import field, frozen
 
+from memkit.machine.nvml import Card
 from memkit.model import format_size, parse_size
 from memkit.model._errors import BadLimitError
 from memkit.model._sizes import MIB
-from memkit.probes.nvml import Card
 
 
 @frozen

@@ -6,15 +6,16 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from memkit.limits.budget import Budget
-from memkit.limits.claims import Claim
+from memkit.limits.frameworks import Claim
 from memkit.limits.shares import SMALLEST_USABLE, Claimant, Remark, due, share_of
-from memkit.limits.visibility import Visibility
-from memkit.live.pools import measured_pools, release_caches
+from memkit.machine import cuda, nvml
+from memkit.machine.nvml import Card
+from memkit.machine.state import process_wide
+from memkit.machine.visibility import visibility
 from memkit.model import Allocator, Cap, Device, LimitError, Limits, format_size
 from memkit.plugins import AppliesLimits, FindsDevices, Share
-from memkit.plugins._registry import able, expect, guarded, registry, warn
-from memkit.probes import cuda, nvml
-from memkit.probes.nvml import Card
+from memkit.plugins._pools import measured_pools, release_caches
+from memkit.plugins._registry import capable, expect, guarded, registry, warn
 
 _REMARKS: dict[Remark, str] = {
     "split": "{name} cannot change its cap later and another framework is imported, so it was fixed at {cap} of the "
@@ -28,7 +29,6 @@ _REMARKS: dict[Remark, str] = {
 
 class Coordinator:
     def __init__(self) -> None:
-        self.visibility = Visibility()
         self.budget: Budget | None = None
         self.imposed: Budget | None = None
         """The budget that ``memkit run`` set."""
@@ -41,8 +41,16 @@ class Coordinator:
     def _renew_lock(self) -> None:
         self._lock = threading.RLock()
 
+    @property
+    def follows_launcher(self) -> bool:
+        """Whether the budget in force is the one that ``memkit run`` set."""
+        return self.imposed is not None and self.imposed is self.budget
+
+    def mark_as_imposed(self) -> None:
+        self.imposed = self.budget
+
     def claims(self) -> list[Claim]:
-        for backend, knobs in able(AppliesLimits):
+        for backend, knobs in capable(AppliesLimits):
             self._claims.setdefault(backend.name, Claim(backend, knobs))
         return list(self._claims.values())
 
@@ -51,24 +59,24 @@ class Coordinator:
         self._await_frameworks()
         with self._lock:
             self._note_earlier_starts()
-            self.visibility.recognise_parents_choice(budget.devices)
-            if cards := self.visibility.numbered():
+            visibility().recognise_parents_choice(budget.devices)
+            if cards := visibility().numbered():
                 budget.check_against(cards)
-            setting = self.visibility.setting_for(budget.devices)
+            setting = visibility().setting_for(budget.devices)
             previous = self.budget, os.environ.get(cuda.VISIBLE), self._remarked
             try:
                 self.budget, self._remarked = budget, set()
-                self.visibility.show(setting)
+                visibility().show(setting)
                 for claim in self.claims():
                     self._check(claim, is_repeat=budget == previous[0])
                 self._adjust()
             except BaseException:
                 self.budget, _, self._remarked = previous
-                self.visibility.show(previous[1])
+                visibility().show(previous[1])
                 with suppress(LimitError):
                     self._adjust()
                 raise
-            self.visibility.remember_choice(budget.devices)
+            visibility().remember_choice(budget.devices)
             return self._limits()
 
     def _await_frameworks(self) -> None:
@@ -94,8 +102,8 @@ class Coordinator:
         with self._lock:
             if claim.started or self.budget is None:
                 return
-            self.visibility.freeze()
-            if not self.visibility.current():
+            visibility().freeze()
+            if not visibility().current():
                 return
             release_caches()
             self._give(claim)
@@ -107,14 +115,14 @@ class Coordinator:
         for claim, answer in answers.items():
             if answer or (answer is None and not any(answers.values())):
                 claim.started = True
-                self.visibility.freeze()
+                visibility().freeze()
 
     def _adjust(self) -> None:
         """Bring every cap that can still change into line."""
         for claim in self.claims():
             if claim.is_imported and not nvml.cards():
                 self._cap_own_devices(claim)
-            elif claim.is_imported and claim.adjustable and self.visibility.current():
+            elif claim.is_imported and claim.adjustable and visibility().current():
                 was_off = claim.share is not None and claim.share.off_device
                 if claim.started or was_off or self._plan(claim)[0].off_device:
                     self._give(claim)
@@ -143,7 +151,7 @@ class Coordinator:
                 warn(text)
 
     def budget_on(self, card: Card) -> int | None:
-        numbered = self.visibility.numbered()
+        numbered = visibility().numbered()
         return (self.budget or Budget()).on(numbered.index(card) if card in numbered else None, card.total_bytes)
 
     def _claimants(self, index: int, pools: dict[str, Allocator]) -> dict[str, Claimant]:
@@ -163,7 +171,7 @@ class Coordinator:
         return found
 
     def _plan(self, claim: Claim) -> tuple[Share, dict[Remark, str]]:
-        cards, caps, remarks = self.visibility.current(), [], {}
+        cards, caps, remarks = visibility().current(), [], {}
         for index, (card, pools) in enumerate(zip(cards, measured_pools(cards), strict=True)):
             others, budget = self._claimants(index, pools), self.budget_on(card)
             cap, remark = share_of(others.pop(claim.name), list(others.values()), budget)
@@ -175,7 +183,7 @@ class Coordinator:
         return Share(devices=devices, caps=tuple(caps), grow=(self.budget or Budget()).grow), remarks
 
     def _check(self, claim: Claim, *, is_repeat: bool) -> None:
-        cards = self.visibility.current()
+        cards = visibility().current()
         if not claim.is_fixed:
             if cards and claim.is_installed:
                 claim.check(self._plan(claim)[0])
@@ -201,7 +209,7 @@ class Coordinator:
         return claim.share.caps[index] if claim and claim.share and index < len(claim.share.caps) else None
 
     def _limits(self) -> Limits:
-        numbered, current, caps = self.visibility.numbered(), self.visibility.current(), []
+        numbered, current, caps = visibility().numbered(), visibility().current(), []
         numbers = [numbered.index(card) if card in numbered else index for index, card in enumerate(current)]
         for claim in self.claims():
             share = self._plan(claim)[0] if current and claim.is_installed else claim.share
@@ -227,4 +235,4 @@ def _still_holds(me: Claimant, others: Sequence[Claimant], budget: int | None) -
     return abs(me.fixed - due(me, rivals, budget)) < SMALLEST_USABLE
 
 
-coordinator = Coordinator()
+coordinator = process_wide(Coordinator)

@@ -37,7 +37,7 @@ def after_import(module: str, callback: Callable[[], None]) -> None:
 
 def has_cuda_context(index: int) -> bool:
     """Whether anything in this process has opened CUDA's context on a card. Asking does not start CUDA. Linux only."""
-    from memkit.probes.cuda import has_context
+    from memkit.machine.cuda import has_context
 
     return has_context(index)
 

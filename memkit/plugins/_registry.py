@@ -1,7 +1,9 @@
 """Finds the backends, and keeps a faulty one from harming the rest."""
 
 import re
+import sys
 import threading
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,7 +15,7 @@ from attrs import evolve
 from memkit.model import BackendStatus, MemkitError, MemkitWarning
 from memkit.plugins._contract import CAPABILITIES, CONTRACT_VERSION, Backend, ReadsMessages
 from memkit.plugins._formats import Format
-from memkit.plugins._helpers import imported
+from memkit.plugins._helpers import imported, is_library_file
 
 T = TypeVar("T")
 
@@ -25,7 +27,7 @@ class Registry:
     def __init__(self) -> None:
         self.loaded: dict[str, Backend] = {}
         self.statuses: list[BackendStatus] = []
-        self.able: dict[type, list[Any]] = {capability: [] for capability in CAPABILITIES}
+        self.capable: dict[type, list[Any]] = {capability: [] for capability in CAPABILITIES}
         self.complete = False
         self.on_register: list[Callable[[], None]] = []
 
@@ -37,7 +39,7 @@ class Registry:
         capabilities = [capability for capability in CAPABILITIES if isinstance(backend, capability)]
         self.loaded[backend.name] = backend
         for capability in capabilities:
-            self.able[capability].append(backend)
+            self.capable[capability].append(backend)
         names = tuple(capability.__name__ for capability in capabilities)
         self.statuses.append(BackendStatus(name=backend.name, source=source, capabilities=names))
 
@@ -105,14 +107,14 @@ def registry() -> Registry:
         return _registry
 
 
-def able(capability: Callable[..., T]) -> list[tuple[Backend, T]]:
-    """Each backend with the capability, twice: once under each of its types."""
-    return [(backend, backend) for backend in registry().able[capability]]  # type: ignore[index]
+def capable(capability: Callable[..., T]) -> list[tuple[Backend, T]]:
+    """A pair for each backend with the capability: the same object, typed as a ``Backend`` and as the capability."""
+    return [(backend, backend) for backend in registry().capable[capability]]  # type: ignore[index]
 
 
 def active(capability: Callable[..., T]) -> list[tuple[Backend, T]]:
     """The same, for backends whose framework has been imported."""
-    return [pair for pair in able(capability) if pair[0].module is None or imported(pair[0].module)]
+    return [pair for pair in capable(capability) if pair[0].module is None or imported(pair[0].module)]
 
 
 def describe(error: BaseException) -> str:
@@ -131,9 +133,15 @@ def expect(value: T, kind: Any) -> T:
 def warn(message: str) -> None:
     """Warn on a path that must not raise, even where warnings are errors."""
     try:
-        warnings.warn(message, MemkitWarning, stacklevel=2)
+        warnings.warn(message, MemkitWarning, stacklevel=users_stack_level())
     except MemkitWarning as warning:
         warnings.showwarning(warning, MemkitWarning, __file__, 0)
+
+
+def users_stack_level() -> int:
+    """The ``stacklevel`` at which the caller's warning points at the user's line, however deep it was found."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1))]
+    return next((level for level, file in enumerate(files, 1) if not is_library_file(file)), 2)
 
 
 @contextmanager

@@ -5,14 +5,12 @@ import logging
 import sys
 from contextlib import suppress
 
-from memkit.diagnosis import exceptions
-from memkit.diagnosis.api import diagnose
-from memkit.diagnosis.figures import Figures
-from memkit.diagnosis.scene import Scene
-from memkit.live.hooks import NOTE_HEADING
-from memkit.live.pools import release_caches
-from memkit.live.release import clear_frames
+from memkit.causes.figures import Figures
+from memkit.causes.live_facts import LiveFacts
+from memkit.diagnosis.api import NOTE_HEADING, diagnose
 from memkit.model import Failure, MemkitError
+from memkit.plugins._pools import release_caches
+from memkit.reading import exceptions
 
 log = logging.getLogger("memkit")
 
@@ -30,7 +28,7 @@ def curable(error: Exception) -> Failure | None:
 
 def fitting_part(failure: Failure) -> float:
     """An upper bound on the part of the batch that fits, if the failed request grows with the batch."""
-    figures = Figures(failure, Scene())
+    figures = Figures(failure, LiveFacts())
     if not figures.request or not figures.capacity:
         return 1.0
     return min(figures.capacity / figures.request, 1.0)
@@ -38,7 +36,7 @@ def fitting_part(failure: Failure) -> float:
 
 def drop(error: Exception) -> None:
     """Empty the failed attempt's frames, in case a logger or a debugger has kept the exception."""
-    clear_frames(error, contexts=False)
+    exceptions.clear_frames(error, contexts=False)
 
 
 def free_memory() -> None:

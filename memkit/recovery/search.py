@@ -4,11 +4,11 @@ import numbers
 import sys
 from collections.abc import Callable
 
-from memkit.diagnosis.figures import capacity
-from memkit.live.pools import reported_pools
-from memkit.live.usage import device_usage
+from memkit.causes.figures import capacity
+from memkit.inspection.usage import device_usage
 from memkit.model import format_size
 from memkit.plugins import GuardsTrials, ResetsPeaks
+from memkit.plugins._pools import reported_pools
 from memkit.plugins._registry import active, guarded, warn
 from memkit.recovery import attempts
 from memkit.recovery.estimate import Estimator, Peak

@@ -15,7 +15,6 @@ from typing import Any, get_args
 import pytest
 from attrs import evolve
 
-from memkit.diagnosis.sightings import Sighting, sightings
 from memkit.model import Allocator, Cause, Device, Failure, MemkitError, MemkitWarning, Remedy, Tensor
 from memkit.plugins import (
     Advice,
@@ -34,7 +33,8 @@ from memkit.plugins import (
     SplitsBatches,
 )
 from memkit.plugins._formats import FACTS
-from memkit.plugins._registry import Registry, able
+from memkit.plugins._registry import Registry, capable
+from memkit.reading.sightings import Sighting, sightings
 
 _ORDINARY_TEXT = (
     "epoch 3 step 1200 loss=0.52 memory: 11023 MiB allocated on device 0",
@@ -169,7 +169,7 @@ class BackendSuite:
 
     def test_leaves_foreign_messages_alone(self) -> None:
         name = self._load(ReadsMessages).name
-        others = [form for backend, reader in able(ReadsMessages) if backend.name != name for form in reader.formats]
+        others = [form for backend, reader in capable(ReadsMessages) if backend.name != name for form in reader.formats]
         theirs = [form.sample for form in others if form.facts.framework not in (None, name, "os", "python")]
         for text in (*_ORDINARY_TEXT, *theirs):
             for sighting in self._read(text):

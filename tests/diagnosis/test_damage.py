@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from messages import STEPS, prefixed, tensorflow_oom, torch_oom, traceback
 
 import memkit
-from memkit.diagnosis.blocks import ALWAYS_READ, BLOCK
-from memkit.diagnosis.sightings import known_formats
+from memkit.reading.blocks import ALWAYS_READ, BLOCK
+from memkit.reading.sightings import known_formats
 
 SAMPLES = [form.sample for _, form in known_formats() if form.role in ("error", "detail", "attempt")]
 SAMPLES += [

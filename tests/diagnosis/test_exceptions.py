@@ -9,7 +9,7 @@ import pytest
 from messages import torch_oom
 
 import memkit
-from memkit.diagnosis.exceptions import LONGEST_CHAIN
+from memkit.reading.exceptions import LONGEST_CHAIN
 
 
 def caught(function):

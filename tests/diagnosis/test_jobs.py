@@ -7,7 +7,7 @@ from messages import RETRIED, STEPS, SURVIVED, prefixed, tensorflow_oom, torch_o
 from rig import TORCHRUN
 
 import memkit
-from memkit.diagnosis.job import MOST_FINDINGS
+from memkit.reading.job import MOST_FINDINGS
 
 TIME_OUT = "[rank0]:[E501 10:10:00.1 ProcessGroupNCCL.cpp:616] Watchdog caught collective operation timeout\n"
 

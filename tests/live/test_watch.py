@@ -3,7 +3,7 @@ import random
 import pytest
 
 import memkit
-from memkit.live.timeline import Reading, Series, trend
+from memkit.inspection.timeline import Reading, Series, trend
 
 LOOPS = """
         import collections, random

@@ -1,0 +1,1 @@
+"""Why memory ran out: pure rules over the figures."""

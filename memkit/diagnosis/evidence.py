@@ -1,0 +1,106 @@
+"""Adds this machine's figures to a failure that happened in this process."""
+
+import math
+import os
+
+from attrs import evolve
+
+from memkit.causes.figures import capacity
+from memkit.causes.live_facts import LiveFacts
+from memkit.inspection.growth import watched
+from memkit.inspection.holders import census, forward_passes, holders
+from memkit.inspection.usage import device_of, device_usage
+from memkit.limits.coordinator import coordinator
+from memkit.machine.host import host_usage, is_sibling
+from memkit.machine.visibility import visibility
+from memkit.model import Allocator, Device, DeviceUsage, Failure, format_size
+from memkit.plugins import imported
+from memkit.plugins._registry import registry
+from memkit.reading import exceptions
+from memkit.reading.incidents import filled
+
+# Messages round, and CUDA and NVML count the driver's reserve differently.
+_SAME_CARD = 0.05
+
+
+def gather(error: BaseException, link: BaseException, failure: Failure) -> tuple[Failure, LiveFacts]:
+    """``link`` is the exception in the chain of ``error`` that reported the failure. Its own figures always win."""
+    frames = [frame for one in (error, link) for frame, _ in exceptions.frames(one)]
+    if failure.memory in ("host", "pinned", "shared"):
+        held = holders(census(None, frames)) if failure.memory == "host" else ()
+        return failure, LiveFacts(
+            holders=held, growth=watched().growth_before(link, frames, None), notes=(_host_note(failure),)
+        )
+    backend = registry().loaded.get(failure.framework or "")
+    card = None if backend and not imported(backend.module) else _failing_card(failure, device_usage())
+    if card is None:
+        return failure, LiveFacts()
+    names = list(card.allocators)
+    framework = failure.framework or (names[0] if len(names) == 1 else None)
+    pool, index = card.allocators.get(framework or ""), card.device.index or 0
+    failure, notes = _with_figures(failure, card, pool)
+    groups = census(card.device, frames, framework=framework) if pool else {}
+    here, numbered = visibility().current()[index], visibility().numbered()
+    return failure, LiveFacts(
+        neighbours={name: other for name, other in card.allocators.items() if name != framework},
+        other_devices=tuple(device_of(other, number) for number, other in enumerate(numbered) if other != here),
+        budget_bytes=coordinator().budget_on(here),
+        launched=coordinator().follows_launcher,
+        beside_own_ranks="LOCAL_RANK" in os.environ and any(is_sibling(one.pid) for one in card.processes if one.pid),
+        holders=holders(groups, pool.allocated_bytes, failure) if pool else (),
+        forward_passes=forward_passes(groups),
+        growth=watched().growth_before(link, frames, index),
+        notes=notes,
+    )
+
+
+def _failing_card(failure: Failure, cards: tuple[DeviceUsage, ...]) -> DeviceUsage | None:
+    stated, name = failure.device or Device(), failure.allocator.name if failure.allocator else None
+    in_use = [card for card in cards if failure.framework in card.allocators]
+    # The allocator's name comes first, since a framework may number its devices in its own way.
+    matches = [card for card in in_use if name and card.allocators[failure.framework or ""].name == name]
+    if not matches and stated.index is not None:
+        matches = list(cards[stated.index : stated.index + 1])
+    elif not matches and failure.memory == "device":
+        matches = in_use or list(cards)
+    elif not matches:
+        matches = in_use
+    if len(matches) != 1 or stated.kind not in (None, "gpu"):
+        return None
+    total = matches[0].device.total_bytes
+    is_other_card = stated.total_bytes and total and not math.isclose(stated.total_bytes, total, rel_tol=_SAME_CARD)
+    return None if is_other_card else matches[0]
+
+
+def _with_figures(failure: Failure, card: DeviceUsage, pool: Allocator | None) -> tuple[Failure, tuple[str, ...]]:
+    notes: tuple[str, ...] = ()
+    is_stated = failure.allocator is not None and failure.allocator.allocated_bytes is not None
+    is_intact = failure.eager and failure.requested_bytes is not None
+    if pool and not is_stated and not is_intact and pool.peak_bytes and pool.allocated_bytes is not None:
+        room = (capacity(pool, card.device) or 0) - pool.allocated_bytes
+        if pool.peak_bytes > pool.allocated_bytes * 1.01 and (failure.requested_bytes or 0) <= room:
+            # A graph frees its intermediate results before the exception arrives.
+            notes = (f"Only {format_size(pool.allocated_bytes)} is still live, so the pool's peak is used instead.",)
+            pool = evolve(pool, allocated_bytes=pool.peak_bytes)
+    if pool and is_stated and failure.allocator and failure.allocator.reserved_bytes is not None:
+        pool = evolve(pool, reserved_is_inferred=False)
+    names = {process.pid: process.name for process in card.processes}
+    stated = tuple(evolve(process, name=names.get(process.pid)) for process in failure.processes)
+    measured = Failure(memory="device", device=card.device, allocator=pool, processes=card.processes)
+    failure = filled(evolve(failure, processes=stated), measured)
+    if failure.allocator and pool:
+        failure = evolve(failure, allocator=evolve(failure.allocator, reserved_is_inferred=pool.reserved_is_inferred))
+    return failure, notes
+
+
+def _host_note(failure: Failure) -> str:
+    host = host_usage()
+    if failure.memory == "shared" and host.shared_total_bytes is not None:
+        return f"/dev/shm holds {format_size(host.shared_total_bytes)} here."
+    note = (
+        f"This process now holds {format_size(host.process_bytes or 0)}, and {format_size(host.available_bytes or 0)} "
+        f"of the machine's {format_size(host.total_bytes or 0)} is available."
+    )
+    if host.container_limit_bytes:
+        note += f" Its container may use {format_size(host.container_limit_bytes)}."
+    return note

@@ -1,0 +1,1 @@
+"""Turns the state of this process into facts: pools, holders and growth."""

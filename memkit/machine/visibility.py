@@ -1,0 +1,76 @@
+"""Narrows the visible GPUs, and remembers how they were numbered before."""
+
+import json
+import os
+
+from memkit.machine import cuda
+from memkit.machine.nvml import Card
+from memkit.machine.state import process_wide
+from memkit.model import LimitError
+
+# Tells a spawned worker, which runs the program's first lines again, what its parent's devices= referred to.
+_CHOICE = "MEMKIT_DEVICES"
+
+
+class Visibility:
+    def __init__(self) -> None:
+        self._numbering = self._widest = self._left = os.environ.get(cuda.VISIBLE)
+        self._inherited = os.environ.get(_CHOICE)
+        self._frozen: list[Card] | None = None
+
+    def _entries(self) -> dict[str, Card]:
+        setting = os.environ.get(cuda.VISIBLE)
+        if setting != self._left and self._frozen in (None, cuda.current_cards()):  # the program has chosen since
+            self._numbering = self._widest = self._left = setting
+        return cuda.visible_cards(self._numbering)
+
+    def numbered(self) -> list[Card]:
+        """The cards as ``limit`` numbers them."""
+        return list(self._entries().values())
+
+    def current(self) -> list[Card]:
+        """The cards as the frameworks number them."""
+        return cuda.current_cards() if self._frozen is None else self._frozen
+
+    def freeze(self) -> None:
+        """A framework is starting. Ask the driver, which may have read the variable before its last change."""
+        if self._frozen is None:
+            shown = cuda.cards_shown_by_the_driver()
+            self._frozen = cuda.current_cards() if shown is None else shown
+
+    def recognise_parents_choice(self, devices: tuple[int, ...] | None) -> None:
+        if self._inherited and devices is not None:
+            chosen, setting, numbering = json.loads(self._inherited)
+            if (chosen, setting) == (list(devices), self._widest):
+                self._numbering = numbering
+
+    def remember_choice(self, devices: tuple[int, ...] | None) -> None:
+        if devices is not None and self._left != self._numbering:
+            os.environ[_CHOICE] = json.dumps([devices, self._left, self._numbering])
+
+    def setting_for(self, devices: tuple[int, ...] | None) -> str | None:
+        """The value of the variable that shows these devices, or ``LimitError`` if CUDA has read it already."""
+        entries, present = self._entries(), os.environ.get(cuda.VISIBLE)
+        if not entries:
+            return present
+        wanted = self._widest if devices is None else ",".join(list(entries)[number] for number in devices)
+        if list(cuda.visible_cards(wanted).values()) == self.current():
+            return present
+        if self._frozen is None and not cuda.has_read_visibility():
+            return wanted
+        if devices is None:
+            return present
+        raise LimitError(
+            f"It is too late for devices={list(devices)}: CUDA has already counted its GPUs. Move memkit.limit(...) "
+            "above the first call that asks for or about a GPU, or restart the notebook's kernel."
+        )
+
+    def show(self, setting: str | None) -> None:
+        self._left = setting
+        if setting is None:
+            os.environ.pop(cuda.VISIBLE, None)
+        else:
+            os.environ[cuda.VISIBLE] = setting
+
+
+visibility = process_wide(Visibility)

@@ -1,0 +1,1 @@
+"""A child process, its end, and the messages between it and memkit."""

@@ -1,0 +1,1 @@
+"""Turns text and exceptions into the facts of a failure."""

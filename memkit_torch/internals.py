@@ -1,0 +1,77 @@
+"""Every use of PyTorch's private API. The tests reach each one, so they fail when one moves."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from memkit.plugins import imported
+
+# The allocator
+
+
+def call_at_start(callback: Callable[[], None]) -> None:
+    """Run the callback while CUDA is being initialised, or now if it has been."""
+    imported("torch").cuda._lazy_call(callback)
+
+
+class FractionKnob:
+    """The native functions behind ``set_per_process_memory_fraction``, for ``"cuda"`` or ``"xpu"``.
+
+    The public ones go by ``device_count()``, which in older versions believes a variable that was set too late.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name, self._native = name, imported("torch")._C
+        self.set: Callable[[float, int], None] = getattr(self._native, f"_{name}_setMemoryFraction")
+        self.device_count: int = getattr(self._native, f"_{name}_getDeviceCount")()
+
+    def get(self, index: int) -> float | None:
+        """``None`` before PyTorch 2.6, which cannot tell."""
+        getter = getattr(self._native, f"_{self._name}_getMemoryFraction", None)
+        return getter(index) if getter else None
+
+    def intercept(self, setter: Callable[[float, int], None]) -> None:
+        """Take the program's own calls, below the public function: a call of that may be what is starting CUDA."""
+        setattr(self._native, f"_{self._name}_setMemoryFraction", setter)
+
+    def total_bytes(self, index: int) -> int:
+        return int(getattr(imported("torch"), self._name)._get_device_properties(index).total_memory)
+
+
+# Tensors and modules
+
+
+def without_torch_function() -> Any:
+    """A context in which no tensor subclass or mode sees, or answers, a look-up."""
+    return imported("torch")._C.DisableTorchFunction()
+
+
+def is_constructed(module: Any) -> bool:
+    """False for a module whose constructor failed before it reached ``Module.__init__``."""
+    return "_modules" in vars(module)
+
+
+@cache
+def saved_tensor_names(node_type: type) -> tuple[str, ...]:
+    """The attributes of an autograd node that hold what it saved, still packed."""
+    return tuple(name for name in dir(node_type) if name.startswith("_raw_saved_"))
+
+
+def batch_norm_type() -> Any:
+    return imported("torch").nn.modules.batchnorm._BatchNorm
+
+
+def map_tensors(function: Callable[[Any], Any], tree: Any) -> Any:
+    torch = imported("torch")
+    return torch.utils._pytree.tree_map_only(torch.Tensor, function, tree)
+
+
+# DistributedDataParallel
+
+
+def has_communication_hook(wrapper: Any) -> bool:
+    return bool(wrapper._comm_hooks)
+
+
+def sync_buffers(wrapper: Any) -> None:
+    wrapper._sync_buffers()

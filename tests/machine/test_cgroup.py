@@ -1,0 +1,61 @@
+"""On folders made here: a real cgroup is never changed."""
+
+import pytest
+
+from memkit.launch.postmortem import Monitor
+from memkit.machine import cgroup
+
+
+def lay_out(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return folder / "self"
+
+
+@pytest.fixture
+def version_2(tmp_path):
+    files = {
+        "self/cgroup": "0::/job/step\n",
+        "self/mountinfo": f"30 20 0:26 / {tmp_path}/fs rw - cgroup2 cgroup2 rw\n",
+        "fs/job/memory.max": "4096\n",
+        "fs/job/memory.current": "1024\n",
+        "fs/job/step/memory.max": "max\n",
+        "fs/job/step/memory.events": "oom 7\noom_kill 2\n",
+    }
+    return lay_out(tmp_path, files)
+
+
+def test_the_tightest_limit_above_the_process_counts(version_2):
+    assert cgroup.read(version_2) == (4096, 1024, 2)
+
+
+def test_a_hybrid_host_keeps_memory_on_version_1(tmp_path):
+    files = {
+        "self/cgroup": "4:cpu,memory:/docker/abc\n0::/\n",
+        "self/mountinfo": f"1 0 0:1 / {tmp_path}/two rw - cgroup2 cgroup2 rw\n"
+        f"2 0 0:2 /docker/abc {tmp_path}/one rw shared:5 - cgroup cgroup rw,cpu,memory\n",
+        "one/memory.limit_in_bytes": "9223372036854771712\n",
+        "one/memory.usage_in_bytes": "77\n",
+        "one/memory.oom_control": "oom_kill_disable 0\nunder_oom 0\noom_kill 0\n",
+    }
+    assert cgroup.read(lay_out(tmp_path, files)) == (None, 77, 0)
+
+
+def test_no_cgroup_is_an_ordinary_answer(tmp_path):
+    assert cgroup.read(tmp_path) == (None, None, None)
+
+
+def test_a_kill_is_certain_only_if_the_count_rose(version_2, tmp_path):
+    monitor = Monitor(tmp_path, False, version_2)
+    assert monitor.explain(-9, "") is None
+    assert Monitor(tmp_path, False, tmp_path / "none").explain(-9, "").failure.certain is False
+    assert monitor.explain(1, "") is None
+    lay_out(tmp_path, {"fs/job/step/memory.events": "oom_kill 3\n"})
+    assert monitor.explain(1, "").failure.certain is False
+    diagnosis = monitor.explain(137, "")
+    assert (diagnosis.cause, diagnosis.confidence, diagnosis.failure.allocator.limit_bytes) == (
+        "host_memory",
+        "measured",
+        4096,
+    )
