@@ -47,12 +47,22 @@ def totals():
     cuda.cuDeviceGetCount(byref(count))
     return [total.value // MIB for i in range(count.value) if cuda.cuDeviceTotalMem_v2(byref(total), i) == 0]
 
-def nvml(card):
+def ask(query, card=0, **options):
     import pynvml
     pynvml.nvmlInit()
-    handle = pynvml.nvmlDeviceGetHandleByIndex(card)
-    holders = {p.pid: p.usedGpuMemory // MIB for p in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)}
-    return pynvml.nvmlDeviceGetMemoryInfo(handle).used // MIB, holders
+    try:
+        return getattr(pynvml, "nvmlDeviceGet" + query)(pynvml.nvmlDeviceGetHandleByIndex(card), **options)
+    except pynvml.NVMLError as error:
+        return str(error)
+
+def holders(card=0):
+    return {p.pid: p.usedGpuMemory and p.usedGpuMemory // MIB for p in ask("ComputeRunningProcesses", card)}
+
+def nvml(card):
+    return ask("MemoryInfo", card).used // MIB, holders(card)
+
+def figures(*names, **options):
+    return [getattr(ask("MemoryInfo", **options), name) // MIB for name in names]
 
 def in_fork(function):
     pid = os.fork()
@@ -135,6 +145,38 @@ def test_nvml_sees_each_holder_on_the_physical_card(machine):
     assert holder("alloc(100)") == OK
     assert observer("nvml(0)") == (0, {})
     assert observer("nvml(1)") == (400, {holder.process.pid: 400})
+
+
+def test_host_pids_do_not_exist_here(machine):
+    client = machine(1000, pids="host")()
+    assert client("alloc(100)") == OK
+    [(pid, mib)] = client("holders()").items()
+    assert mib == 400
+    with pytest.raises(ProcessLookupError):
+        os.kill(pid, 0)
+
+
+@pytest.mark.parametrize(("mode", "listed"), [("zero", 0), ("unavailable", None)])
+def test_nvml_may_not_know_a_process_s_bytes(machine, mode, listed):
+    client = machine(1000, process_bytes=mode)()
+    assert client("alloc(100), nvml(0)") == (OK, (400, {client.process.pid: listed}))
+
+
+def test_cuda_answers_where_nvml_has_no_memory_figures(machine):
+    client = machine(1000, memory_figures=False)()
+    assert client("ask('MemoryInfo'), ask('MemoryInfo', version=2), free()") == ("Not Supported", "Not Supported", 700)
+
+
+def test_the_driver_s_reserve_is_in_nvml_s_total_only(machine):
+    client = machine(1000, reserved_mib=24)()
+    assert client("totals(), free()") == ([1000], 700)
+    assert client("figures('total', 'used', 'free')") == [1024, 324, 700]
+    assert client("figures('total', 'used', 'free', 'reserved', version=2)") == [1024, 300, 700, 24]
+
+
+def test_a_card_with_a_holder_is_busy(machine):
+    client = machine(1000)()
+    assert client("ask('UtilizationRates').gpu, alloc(2), ask('UtilizationRates').gpu") == (0, OK, 100)
 
 
 @pytest.mark.parametrize("ending", ["exit", "kill"])

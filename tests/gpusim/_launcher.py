@@ -13,7 +13,7 @@ import subprocess
 import sys
 
 from gpusim._build import library, unavailable
-from gpusim._cards import CONTEXT_MIB, cards, check_sizes
+from gpusim._cards import CONTEXT_MIB, PIDS, PROCESS_BYTES, cards, check_sizes
 
 # Exit statuses, as a shell reports them.
 CANNOT_START = 127
@@ -24,13 +24,19 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="gpusim", description=__doc__)
     parser.add_argument("--mib", type=_sizes, default="8192", help="each card's size, comma-separated (%(default)s)")
     parser.add_argument("--context-mib", type=_size, default=CONTEXT_MIB, help="a CUDA context's cost (%(default)s)")
+    parser.add_argument("--pids", choices=PIDS, default="own", help="the pids that NVML lists (%(default)s)")
+    parser.add_argument("--process-bytes", choices=PROCESS_BYTES, default="true", help="their bytes (%(default)s)")
+    parser.add_argument(
+        "--memory-figures", action=argparse.BooleanOptionalAction, default=True, help="whether NVML has any"
+    )
+    parser.add_argument("--reserved-mib", type=_size, default=0, help="what the driver keeps for itself (%(default)s)")
     parser.add_argument("--build", action="store_true", help="print the path of a built library, for GPUSIM_LIBRARY")
     parser.add_argument("command", nargs="*", help="the command to run, after `--`")
     arguments = parser.parse_args()
     if arguments.build == bool(arguments.command):
         parser.error("give either a command or --build")
     try:
-        check_sizes(arguments.mib, arguments.context_mib)
+        check_sizes(arguments.mib, arguments.context_mib, arguments.reserved_mib)
     except ValueError as error:
         parser.error(str(error))
     if reason := unavailable():
@@ -39,7 +45,8 @@ def main() -> int:
     if arguments.build:
         print(library())
         return 0
-    with cards(*arguments.mib, context_mib=arguments.context_mib) as variables:
+    modes = {name: value for name, value in vars(arguments).items() if name not in ("mib", "build", "command")}
+    with cards(*arguments.mib, **modes) as variables:
         return _run(arguments.command, os.environ | variables)
 
 

@@ -55,6 +55,16 @@ const char *ledger_path(void) {
     return path;
 }
 
+bool setting_is(const char *variable, const char *value) {
+    const char *text = getenv(variable);
+    return text && strcmp(text, value) == 0;
+}
+
+uint64_t setting_number(const char *variable, uint64_t fallback) {
+    const char *text = getenv(variable);
+    return text ? strtoull(text, NULL, 10) : fallback;
+}
+
 int card_pci_bus(int card) {
     return card + FIRST_PCI_BUS;
 }

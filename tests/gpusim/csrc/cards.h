@@ -1,5 +1,6 @@
 /* The physical cards, as the environment describes them. A "card" is an index into them, as NVML counts. */
 #pragma once
+#include <stdbool.h>
 #include <stdint.h>
 
 #pragma GCC visibility push(hidden)
@@ -15,6 +16,10 @@ int card_count(void);
 uint64_t card_total(int card); /* 0 if there is no such card */
 uint64_t context_bytes(void);
 const char *ledger_path(void);
+
+/* The settings that imitate one kind of machine or another. They are read at each use. */
+bool setting_is(const char *variable, const char *value);
+uint64_t setting_number(const char *variable, uint64_t fallback);
 
 int card_pci_bus(int card);
 int card_on_pci_bus(int bus);
