@@ -121,6 +121,12 @@ def _thc(failure: Failure, excerpt: Excerpt) -> Failure:
     return evolve(failure, memory="pinned", device=None) if "HostAllocator" in excerpt.text[:400] else failure
 
 
+def _while_pinning(failure: Failure, excerpt: Excerpt) -> Failure | None:
+    """The runtime has one error for device memory and for page-locked RAM: only the frames tell which."""
+    is_pinning = "pin_memory" in excerpt.before[-600:] or "pin memory thread" in excerpt.before[-3000:]
+    return failure if is_pinning else None
+
+
 def _cpu(failure: Failure, excerpt: Excerpt) -> Failure:
     """Old versions round the size down to whole GB, so 0 means unknown."""
     return _in_context(evolve(failure, requested_bytes=failure.requested_bytes or None), excerpt)
@@ -209,6 +215,15 @@ FORMATS = (
         pattern=r"cuda runtime error \(2\) : out of memory|THCudaCheck FAIL [^\n]{0,300}?error=2 : out of memory",
         facts=_DEVICE,
         refine=_thc,
+    ),
+    Format(
+        name="torch-pinned",
+        versions="PyTorch 1.0 and later",
+        sample="in pin_memory\nRuntimeError: CUDA error: out of memory",
+        keywords="of memory",
+        pattern=r"(?:CUDA|HIP) (?:driver )?error: out of memory|cudaErrorMemoryAllocation",
+        facts=Failure(framework="torch", memory="pinned"),
+        refine=_while_pinning,
     ),
     Format(
         name="torch-exception-name",

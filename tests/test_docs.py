@@ -1,5 +1,6 @@
 """The manual's examples run, and what it shows is what memkit prints."""
 
+import runpy
 import sys
 from typing import get_args
 
@@ -8,7 +9,6 @@ from rig import MEMKIT, ROOT
 
 from memkit.advice.remedies import STOCK_IDS
 from memkit.model import Cause
-from memkit.reading.sightings import known_formats
 
 
 @pytest.mark.parametrize(
@@ -33,9 +33,8 @@ def test_the_readme_shows_the_real_diagnosis(cpu):
 
 
 def test_the_manual_lists_every_format():
-    page = (ROOT / "docs/formats.md").read_text("utf-8")
-    rows = [f"| `{form.name}` | {form.versions} |" for _, form in known_formats() if form.role != "signature"]
-    assert [row for row in rows if row not in page] == []
+    script = runpy.run_path(ROOT / "docs/list_formats.py")
+    assert script["PAGE"].read_text("utf-8") == script["current_page"](), "run: python docs/list_formats.py"
 
 
 def test_the_manual_lists_every_cause_and_remedy():

@@ -75,7 +75,7 @@ FORMATS = (
     Format(
         name="bfc-request",
         role="detail",
-        versions="TensorFlow 0.x to 2.22, JAX",
+        versions="XLA's allocator",
         sample="Allocator (GPU_0_bfc) ran out of memory trying to allocate 1.00GiB (rounded to 1073741824)"
         "requested by op Fill",
         keywords="of memory trying",
@@ -90,7 +90,7 @@ FORMATS = (
     ),
     Format(
         name="eigen-scratch",
-        versions="TensorFlow 0.x and 1.x",
+        versions="Eigen",
         sample="EigenAllocator for GPU ran out of memory when allocating 1048576.",
         keywords="of memory when",
         pattern=r"Eigen Allocator for GPU ran out of memory when allocating {requested}",
@@ -100,7 +100,7 @@ FORMATS = (
     Format(
         name="bfc-in-use",
         role="detail",
-        versions="TensorFlow 0.x to 2.22, JAX",
+        versions="XLA's allocator",
         sample="Sum Total of in-use chunks: 3.00GiB",
         keywords="in-use chunks",
         pattern=r"Sum Total of in-use chunks: {allocated}",
@@ -114,7 +114,7 @@ FORMATS = (
     Format(
         name="bfc-pool",
         role="detail",
-        versions="TensorFlow 1.14 to 2.21, JAX",
+        versions="XLA's allocator",
         sample="Total bytes in pool: 4294967296 memory_limit_: 4294967296 available bytes: 0",
         keywords="memory_limit_",
         pattern=r"(?:total_region_allocated_bytes_:|Total bytes in pool:) {reserved} memory_limit_: {limit}",
@@ -122,7 +122,7 @@ FORMATS = (
     Format(
         name="bfc-statistics",
         role="detail",
-        versions="TensorFlow 0.x to 2.22, JAX",
+        versions="XLA's allocator",
         sample="Stats:\nLimit: 4294967296\nInUse: 3221225472\nMaxInUse: 3221225472",
         keywords="InUse:",
         pattern=r"Limit: {limit} InUse:(?: {allocated})?(?: MaxInUse: {peak})?",
@@ -131,7 +131,7 @@ FORMATS = (
     Format(
         name="bfc-occupancy",
         role="detail",
-        versions="TensorFlow 0.x to 2.22, JAX",
+        versions="XLA's allocator",
         sample="bfc_allocator.cc:497] " + "*" * 80 + "_" * 20,
         keywords="bfc_allocator",
         pattern=r"bfc_allocator\.cc:\d+\] (?P<marks>[*_x]{20,100})",
@@ -140,7 +140,7 @@ FORMATS = (
     Format(
         name="bfc-retry",
         role="warning",
-        versions="TensorFlow 1.x to 2.22, JAX",
+        versions="XLA's allocator",
         sample="Allocator (GPU_0_bfc) ran out of memory trying to allocate 1.00GiB with freed_by_count=0. "
         "The caller indicates that this is not a failure",
         keywords=["of memory trying", "avoid OOM"],
@@ -152,7 +152,7 @@ FORMATS = (
     Format(
         name="driver-pool-growth",
         role="attempt",
-        versions="TensorFlow 0.x to 2.22, JAX",
+        versions="XLA's allocator",
         sample="failed to allocate 2.00G (2147483648 bytes) from device: CUDA_ERROR_OUT_OF_MEMORY: out of memory",
         keywords="ailed to allocate",
         pattern=r"""
@@ -165,7 +165,7 @@ FORMATS = (
     Format(
         name="driver-pinned",
         role="detail",
-        versions="TensorFlow 0.x to 2.22, JAX",
+        versions="XLA's allocator",
         sample="failed to alloc 1073741824 bytes on host: CUDA_ERROR_OUT_OF_MEMORY: out of memory",
         keywords=["bytes on host", "pinned host"],
         pattern=r"""
@@ -177,7 +177,7 @@ FORMATS = (
     Format(
         name="driver-async",
         role="detail",
-        versions="TensorFlow 2.5 and later, JAX",
+        versions="XLA's allocator",
         sample="gpu_async_0 cuMemAllocAsync failed to allocate 1073741824 bytes: CUDA_ERROR_OUT_OF_MEMORY\n"
         "Reported by CUDA: Free memory/Total memory: 524288000/8589934592",
         keywords="Async failed to allocate",

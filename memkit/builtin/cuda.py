@@ -9,12 +9,12 @@ from memkit.plugins import Excerpt, Format
 
 _OUTSIDE = Failure(memory="device", device=Device(kind="gpu"), outside_allocator=True)
 _SYMPTOM = evolve(_OUTSIDE, certain=False)
-_HOST_CALL = re.compile(r"pin_memory|cuda(?:HostAlloc|MallocHost|HostRegister)|cuMemHostAlloc")
+_HOST_CALL = re.compile(r"cuda(?:HostAlloc|MallocHost|HostRegister)|cuMemHostAlloc")
 
 
 def _maybe_pinned(failure: Failure, excerpt: Excerpt) -> Failure:
     """The runtime has one error code for device memory and for page-locked host memory."""
-    if _HOST_CALL.search(excerpt.before[-600:]) or "pin memory thread" in excerpt.before[-3000:]:
+    if _HOST_CALL.search(excerpt.before[-600:]):
         return evolve(failure, memory="pinned", device=None, outside_allocator=False)
     return failure
 

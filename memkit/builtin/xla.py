@@ -29,7 +29,7 @@ class XlaBackend:
     formats = (
         Format(
             name="xla-device",
-            versions="JAX, TensorFlow 1.14 and later, torch_xla",
+            versions="XLA",
             sample="RESOURCE_EXHAUSTED: Out of memory while trying to allocate 1073741824 bytes.",
             keywords=["of memory while", "to allocate request"],
             pattern=r"""
@@ -42,7 +42,7 @@ class XlaBackend:
         ),
         Format(
             name="xla-host",
-            versions="JAX, TensorFlow 2",
+            versions="XLA",
             sample="RESOURCE_EXHAUSTED: Out of memory allocating 68719476736 bytes.",
             keywords="of memory allocating",
             pattern=r"Out of memory allocating {requested}(?<=s)(?! \(allocated)",
@@ -50,7 +50,7 @@ class XlaBackend:
         ),
         Format(
             name="xla-workspace",
-            versions="TensorFlow 2, JAX",
+            versions="XLA",
             sample="RESOURCE_EXHAUSTED: Allocating 5368709120 bytes exceeds the memory limit of 4294967296 bytes.",
             keywords="the memory limit",
             pattern=r"Allocating {requested} exceeds the memory limit of {limit}",
@@ -95,7 +95,7 @@ class XlaBackend:
         Format(
             name="xla-buffers",
             role="detail",
-            versions="JAX up to 0.4, TensorFlow 2",
+            versions="XLA",
             sample="BufferAssignment OOM Debugging.",
             keywords="OOM Debugging",
             pattern=r"Buffer Assignment OOM Debugging",

@@ -1,6 +1,6 @@
 """The cause rules: pure functions of the figures, each of which returns its arithmetic."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from memkit.causes.figures import CONTEXT_ALLOWANCE, Figures
@@ -23,6 +23,8 @@ GROWTH_ALLOWANCE = 64 * MIB
 NEARLY_FULL = 256 * MIB
 
 _NO_LIVE_FACTS = LiveFacts()
+_SPILLED = "More is allocated than the device has: the driver is lending RAM, as it does on Windows and WSL."
+_CAPPED = {"workspace": "a workspace", "allocation": "one allocation", "pool": "the pool"}
 
 
 class MatchedCause(NamedTuple):
@@ -38,7 +40,10 @@ def judge(failure: Failure, live_facts: LiveFacts = _NO_LIVE_FACTS) -> list[Matc
     figures = Figures(failure, live_facts)
     if failure.memory in ("host", "pinned", "shared"):
         return [matched for rule in (_leak, _host) if (matched := rule(figures))]
-    return [matched for rule in _DEVICE_RULES if (matched := rule(figures))] or [_working_set(figures)]
+    rules = [_oversized, _leak, _limit, _contradiction]
+    if not _contradiction(figures):  # these three explain a lack of room, which a contradiction denies
+        rules += [_fragmentation, _other_framework, _unnamed_holder, _other_process]
+    return [matched for rule in (*rules, _outside) if (matched := rule(figures))] or [_working_set(figures)]
 
 
 def _host(figures: Figures) -> MatchedCause:
@@ -55,18 +60,15 @@ def _host(figures: Figures) -> MatchedCause:
 def _oversized(figures: Figures) -> MatchedCause | None:
     if figures.request is None:
         return None
+    request = f"one request of {size(figures.request)}"
     if figures.total and figures.request > figures.total:
-        reason = f"one request of {size(figures.request)} exceeds the whole device, {size(figures.total)}"
+        reason = f"{request} exceeds the whole device, {size(figures.total)}"
         return MatchedCause("oversized_request", True, reason, ("Freeing memory cannot help: the tensor must shrink.",))
     if not figures.total and figures.ceiling and figures.request > figures.ceiling:
-        reason = (
-            f"one request of {size(figures.request)} exceeds all that the allocator may use, {size(figures.ceiling)}"
-        )
+        reason = f"{request} exceeds all that the allocator may use, {size(figures.ceiling)}"
         return MatchedCause("oversized_request", False, reason, ("That ceiling is presumably most of the device.",))
     if figures.request > LARGER_THAN_ANY_DEVICE:
-        return MatchedCause(
-            "oversized_request", False, f"one request of {size(figures.request)} is more than any device holds"
-        )
+        return MatchedCause("oversized_request", False, f"{request} is more than any device holds")
     return None
 
 
@@ -85,102 +87,119 @@ def _leak(figures: Figures) -> MatchedCause | None:
 def _limit(figures: Figures) -> MatchedCause | None:
     kind = figures.pool.limit_kind
     if kind and (kind != "pool" or figures.pool.limit_bytes is None):
-        what = {"workspace": "a workspace", "allocation": "one allocation", "pool": "the pool"}[kind]
-        return MatchedCause(
-            "limit", True, f"a cap{f' of {size(figures.cap)}' if figures.cap else ''} on {what} stopped it"
-        )
-    if figures.cap is None:
+        cap = f"a cap of {size(figures.cap)}" if figures.cap else "a cap"
+        return MatchedCause("limit", True, f"{cap} on {_CAPPED[kind]} stopped it")
+    if figures.cap is None or not figures.exceeds(figures.cap):
         return None
-    has_room = figures.fits_with(0)
-    if figures.request is None and figures.free is not None:
-        has_room = figures.free > max(NEARLY_FULL, figures.cap - (figures.held or figures.cap))
-    if not figures.exceeds(figures.cap) or not has_room:
+    if not _has_room_beyond(figures.cap, figures):
         return None
     reason = f"it reached its cap of {size(figures.cap)}"
     if figures.total:
-        reason += f", on a device of {size(figures.total)}" + (
-            "" if figures.free is None else f" with {size(figures.free)} free"
-        )
-    evidence = []
-    if figures.held is not None and figures.request is not None:
-        held = (
-            figures.live if figures.live is not None and figures.exceeds(figures.cap, compacted=True) else figures.held
-        )
-        evidence.append(f"{size(held)} held plus {size(figures.request)} requested passes the cap.")
-    if figures.live_facts.budget_bytes and figures.live_facts.budget_bytes > figures.cap * 1.01:
-        evidence.append(f"The cap is this framework's share of a budget of {size(figures.live_facts.budget_bytes)}.")
-    return MatchedCause("limit", figures.free is not None, reason, tuple(evidence))
+        reason += f", on a device of {size(figures.total)}"
+    if figures.total and figures.free is not None:
+        reason += f" with {size(figures.free)} free"
+    return MatchedCause("limit", figures.free is not None, reason, tuple(_cap_evidence(figures.cap, figures)))
+
+
+def _has_room_beyond(cap: int, figures: Figures) -> bool:
+    """Whether the device could have served the request but for the cap."""
+    if figures.request is not None or figures.free is None:
+        return figures.fits_with(0)
+    return figures.free > max(NEARLY_FULL, cap - (figures.held or cap))
+
+
+def _cap_evidence(cap: int, figures: Figures) -> Iterator[str]:
+    held = figures.live if figures.exceeds(cap, compacted=True) else figures.held
+    if held is not None and figures.request is not None:
+        yield f"{size(held)} held plus {size(figures.request)} requested passes the cap."
+    budget = figures.live_facts.budget_bytes
+    if budget and budget > cap * 1.01:
+        yield f"The cap is this framework's share of a budget of {size(budget)}."
 
 
 def _contradiction(figures: Figures) -> MatchedCause | None:
-    if figures.request is None or figures.free is None or figures.held is None or figures.failure.outside_allocator:
+    if figures.request is None or figures.free is None or figures.held is None:
         return None
-    if (
-        figures.free < figures.request + GROWTH_ALLOWANCE
-        or figures.exceeds(figures.cap)
-        or figures.exceeds(figures.ceiling)
-    ):
+    if figures.failure.outside_allocator or figures.free < figures.request + GROWTH_ALLOWANCE:
+        return None
+    if figures.exceeds(figures.cap) or figures.exceeds(figures.ceiling):
         return None
     evidence = (
         "The figures do not explain it. Another process may have held the memory for a moment, or the driver refused "
         "for a reason of its own: on Windows and WSL, a lack of RAM or paging file."
     )
-    return MatchedCause(
-        "unknown", False, f"{size(figures.request)} was refused although {size(figures.free)} is free", (evidence,)
-    )
+    reason = f"{size(figures.request)} was refused although {size(figures.free)} is free"
+    return MatchedCause("unknown", False, reason, (evidence,))
+
+
+class _Slack(NamedTuple):
+    """Memory that a pool has but does not use."""
+
+    unused: int
+    usable: int
+    """What it could serve if it were in one piece."""
+    measured: bool
+
+
+def _sizeable_slack(figures: Figures) -> _Slack | None:
+    if figures.live is None:
+        if figures.pool.largest_free_bytes is None or figures.free is None or figures.free <= NEARLY_FULL:
+            return None
+        return _Slack(figures.free, figures.free, measured=True)
+    pool = figures.pool.reserved_bytes or (figures.ceiling and figures.capacity)
+    if not pool:
+        return None
+    if figures.total is not None and pool > figures.total:
+        return None  # the driver is lending RAM
+    unused = pool - figures.live
+    if unused < SIZEABLE_SLACK * (figures.cap or figures.total or pool):
+        return None
+    # Unused pieces that could be given back would add to what is free.
+    usable = max(pool, figures.capacity or 0) - figures.live
+    return _Slack(unused, usable, measured=figures.unused is not None and not figures.pool.reserved_is_inferred)
 
 
 def _fragmentation(figures: Figures) -> MatchedCause | None:
-    if figures.request is None:
+    request, slack, largest = figures.request, _sizeable_slack(figures), figures.pool.largest_free_bytes
+    if request is None or slack is None:
         return None
-    largest = figures.pool.largest_free_bytes
-    if figures.live is None and largest is not None and figures.free is not None:
-        unused, measured, sizeable = figures.free, True, figures.free > NEARLY_FULL
-    elif figures.live is not None and (pool := figures.pool.reserved_bytes or (figures.ceiling and figures.capacity)):
-        unused, measured = pool - figures.live, figures.unused is not None and not figures.pool.reserved_is_inferred
-        spilled = figures.total is not None and pool > figures.total
-        sizeable = not spilled and unused >= SIZEABLE_SLACK * (figures.cap or figures.total or pool)
-    else:
-        return None
-    # Unused pieces that could be given back would add to what is free.
-    usable = (
-        unused if figures.live is None or figures.capacity is None else max(unused, figures.capacity - figures.live)
-    )
-    if usable < figures.request or not sizeable or (largest or 0) >= figures.request:
+    if slack.usable < request or (largest or 0) >= request:
         return None
     hole = "" if largest is None else f" (the largest is {size(largest)})"
-    reason = f"{size(unused)} of its pool is unused, but in pieces that cannot serve {size(figures.request)}{hole}"
-    return MatchedCause("fragmentation", measured, reason)
+    reason = f"{size(slack.unused)} of its pool is unused, but in pieces that cannot serve {size(request)}{hole}"
+    return MatchedCause("fragmentation", slack.measured, reason)
+
+
+def _is_crowded_out_by(held: int, figures: Figures) -> bool:
+    """Whether somebody else's memory is a large share of the device, and all that stands in the request's way."""
+    if not figures.total or held < LARGE_SHARE * figures.total:
+        return False
+    return figures.fits_with(held) and not figures.exceeds(figures.cap, compacted=True)
 
 
 def _other_framework(figures: Figures) -> MatchedCause | None:
-    if not figures.total or figures.exceeds(figures.cap, compacted=True):
+    if not figures.total or figures.neighbours < figures.listed_others:
         return None
-    if figures.neighbours >= max(LARGE_SHARE * figures.total, figures.listed_others) and figures.fits_with(
-        figures.neighbours
-    ):
-        names = " and ".join(figures.live_facts.neighbours)
-        reason = f"{names}, in this same process, holds about {size(figures.neighbours)} of its {size(figures.total)}"
-        return MatchedCause("other_framework", True, reason, _need(figures, names))
-    beside = 0 if figures.own_bytes is None or figures.held is None else figures.own_bytes - figures.held
-    if (
-        not figures.neighbours
-        and beside - CONTEXT_ALLOWANCE >= LARGE_UNNAMED_SHARE * figures.total
-        and figures.fits_with(beside)
-    ):
-        reason = f"something else in this process, such as another framework, holds {size(beside)} outside the pool"
-        return MatchedCause("other_framework", False, reason, _need(figures, "it"))
-    return None
+    if not _is_crowded_out_by(figures.neighbours, figures):
+        return None
+    names = " and ".join(figures.live_facts.neighbours)
+    reason = f"{names}, in this same process, holds about {size(figures.neighbours)} of its {size(figures.total)}"
+    return MatchedCause("other_framework", True, reason, _need(figures, names))
+
+
+def _unnamed_holder(figures: Figures) -> MatchedCause | None:
+    if not figures.total or figures.neighbours or figures.own_bytes is None or figures.held is None:
+        return None
+    beside = figures.own_bytes - figures.held
+    if beside - CONTEXT_ALLOWANCE < LARGE_UNNAMED_SHARE * figures.total or not _is_crowded_out_by(beside, figures):
+        return None
+    reason = f"something else in this process, such as another framework, holds {size(beside)} outside the pool"
+    return MatchedCause("other_framework", False, reason, _need(figures, "it"))
 
 
 def _other_process(figures: Figures) -> MatchedCause | None:
     others = max(figures.listed_others, figures.unlisted_others)
-    if (
-        not figures.total
-        or others < LARGE_SHARE * figures.total
-        or not figures.fits_with(others)
-        or figures.exceeds(figures.cap, compacted=True)
-    ):
+    if not figures.total or not _is_crowded_out_by(others, figures):
         return None
     if figures.listed_others < others / 2:
         evidence = "That is what is neither free nor this job's own. The holder is not named, and could be in this job."
@@ -193,55 +212,34 @@ def _other_process(figures: Figures) -> MatchedCause | None:
 
 
 def _need(figures: Figures, without: str) -> tuple[str, ...]:
-    return (
-        () if figures.need is None else (f"This job needs {size(figures.need)} so far, which fits without {without}.",)
-    )
+    if figures.need is None:
+        return ()
+    return (f"This job needs {size(figures.need)} so far, which fits without {without}.",)
 
 
 def _outside(figures: Figures) -> MatchedCause | None:
     if not figures.failure.outside_allocator:
         return None
+    reason = "the driver or a library found no room outside the pool"
     evidence = "Contexts, cuBLAS, cuDNN and NCCL need free memory of their own, and cannot use a framework's cache."
-    return MatchedCause(
-        "outside_allocator", True, "the driver or a library found no room outside the pool", (evidence,)
-    )
+    return MatchedCause("outside_allocator", True, reason, (evidence,))
 
 
 def _working_set(figures: Figures) -> MatchedCause:
-    if figures.live is None or figures.capacity is None:
+    live, request, capacity = figures.live, figures.request, figures.capacity
+    if live is None or capacity is None:
         pool = f"The pool held {size(figures.held)}. " if figures.held else ""
-        evidence = (
-            f"{pool}The message lacks the figures that would rule out other causes, so the usual one is presumed."
-        )
-        return MatchedCause("working_set", False, "what the job holds at once does not fit", (evidence,))
-    if figures.request is None:
-        return MatchedCause(
-            "working_set", False, f"live tensors took {size(figures.live)} of the {size(figures.capacity)} to be had"
-        )
+        lack = "The message lacks the figures that would rule out other causes, so the usual one is presumed."
+        return MatchedCause("working_set", False, "what the job holds at once does not fit", (pool + lack,))
+    if request is None:
+        return MatchedCause("working_set", False, f"live tensors took {size(live)} of the {size(capacity)} to be had")
     if figures.missing:
-        outcome, evidence = (
-            "do not fit in",
-            f"At least {size(figures.missing)} is missing; the rest of the step may need more.",
-        )
+        outcome = "do not fit in"
+        evidence = [f"At least {size(figures.missing)} is missing; the rest of the step may need more."]
     else:
-        spare = size(figures.capacity - figures.live - figures.request)
-        outcome, evidence = "nearly fill", f"That leaves {spare} on paper, but every pool has slack in unusable pieces."
-    spill = ("More is allocated than the device has: the driver is lending RAM, as it does on Windows and WSL.",)
-    reason = f"{size(figures.live)} of live tensors plus {size(figures.request)} {outcome} {size(figures.capacity)}"
-    return MatchedCause(
-        "working_set", True, reason, (evidence, *(spill if figures.total and figures.live > figures.total else ()))
-    )
-
-
-def _unless_contradicted(rule: Callable[[Figures], MatchedCause | None]) -> Callable[[Figures], MatchedCause | None]:
-    return lambda figures: None if _contradiction(figures) else rule(figures)
-
-
-_DEVICE_RULES = (
-    _oversized,
-    _leak,
-    _limit,
-    _contradiction,
-    *map(_unless_contradicted, (_fragmentation, _other_framework, _other_process)),
-    _outside,
-)
+        outcome, spare = "nearly fill", size(capacity - live - request)
+        evidence = [f"That leaves {spare} on paper, but every pool has slack in unusable pieces."]
+    if figures.total and live > figures.total:
+        evidence.append(_SPILLED)
+    reason = f"{size(live)} of live tensors plus {size(request)} {outcome} {size(capacity)}"
+    return MatchedCause("working_set", True, reason, tuple(evidence))

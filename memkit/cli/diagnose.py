@@ -31,7 +31,7 @@ def execute(options: argparse.Namespace) -> int:
     for name in [file for given in options.files or ["-"] for file in _files(given)]:
         with _opened(name) as stream:
             job.read(stream_chunks(stream, name), None if name == "-" else name)
-    count = len(job.findings())
+    count = len(job.failures())
     for position, diagnosis in enumerate(diagnoses(job)):
         if position and not options.json:
             print()

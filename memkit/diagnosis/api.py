@@ -52,7 +52,7 @@ def scan(source: Text, *more: Text) -> Iterator[Diagnosis]:
     """
     report_broken_plugins()
     job = _read(source, *more)
-    if not job.findings() and (warnings := job.warnings()):
+    if not job.failures() and (warnings := job.warnings()):
         warn(f"No out-of-memory failure. {warnings}")
     return diagnoses(job)
 
@@ -63,9 +63,9 @@ def new_job() -> Job:
 
 
 def diagnoses(job: Job) -> Iterator[Diagnosis]:
-    for position, finding in enumerate(job.findings()):
+    for position, logged in enumerate(job.failures()):
         context = () if position else tuple(job.context())
-        yield explain(finding.failure, finding.backends, LiveFacts(notes=context), finding.origin)
+        yield explain(logged.failure, logged.backends, LiveFacts(notes=context), logged.origin)
 
 
 def _read(*sources: Any) -> Job:
@@ -73,7 +73,7 @@ def _read(*sources: Any) -> Job:
     for source in sources:
         if isinstance(source, str):
             job.read(text_chunks(source))
-            if len(source) < _LONGEST_PATH and not job.findings() and os.path.isfile(source):
+            if len(source) < _LONGEST_PATH and not job.failures() and os.path.isfile(source):
                 warn(f"A str is the text itself. To read the file, pass pathlib.Path({source!r}).")
         elif isinstance(source, os.PathLike):
             with open(source, "rb") as file:
@@ -92,8 +92,8 @@ def _diagnose_exception(error: BaseException) -> Diagnosis | None:
         found = exceptions.find(error)
         if found is None:
             return None
-        link, finding = found
-        failure, live_facts = finding.failure, LiveFacts()
+        link, logged = found
+        failure, live_facts = logged.failure, LiveFacts()
         try:
             if exceptions.is_from_this_process(link):
                 from memkit.diagnosis.evidence import gather
@@ -101,7 +101,7 @@ def _diagnose_exception(error: BaseException) -> Diagnosis | None:
                 failure, live_facts = gather(error, link, failure)
         except Exception as problem:
             warn(f"memkit could not measure this process, and goes by the message alone: {describe(problem)}")
-        return explain(failure, finding.backends, live_facts)
+        return explain(failure, logged.backends, live_facts)
     except Exception as problem:
         warn(f"memkit could not diagnose this exception: {describe(problem)}")
         return None

@@ -17,7 +17,7 @@ from memkit.model import Allocator, Device, DeviceUsage, Failure, format_size
 from memkit.plugins import imported
 from memkit.plugins._registry import registry
 from memkit.reading import exceptions
-from memkit.reading.incidents import filled
+from memkit.reading.grouping import filled
 
 # Messages round, and CUDA and NVML count the driver's reserve differently.
 _SAME_CARD = 0.05

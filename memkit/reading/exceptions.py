@@ -9,7 +9,7 @@ from types import FrameType, TracebackType
 
 from memkit.plugins._registry import warn
 from memkit.reading.blocks import text_chunks
-from memkit.reading.job import Finding, Job
+from memkit.reading.job import Job, LoggedFailure
 
 # Python's own recursion limit keeps real chains below a tenth of this.
 LONGEST_CHAIN = 10_000
@@ -75,7 +75,7 @@ def _message(error: BaseException) -> str:
         return " ".join(item for item in arguments if type(item) is str) if isinstance(arguments, tuple) else ""
 
 
-def _read(error: BaseException) -> Finding | None:
+def _read(error: BaseException) -> LoggedFailure | None:
     traceback = "".join(
         f'File "{frame.f_code.co_filename.replace(os.sep, "/")}", line {line}, in {frame.f_code.co_name}\n'
         for frame, line in frames(error)[-_FRAMES_READ:]
@@ -86,31 +86,31 @@ def _read(error: BaseException) -> Finding | None:
         if kind in (Exception, BaseException, object) and kind is not type(error):
             continue
         name = f"{kind.__module__}.{kind.__name__}".removeprefix("builtins.")
-        if findings := Job().read(text_chunks(f"{traceback}\n{name}: {message}")).findings():
-            return findings[0]
+        if failures := Job().read(text_chunks(f"{traceback}\n{name}: {message}")).failures():
+            return failures[0]
     return None
 
 
-def find(error: BaseException, *, contexts: bool = True) -> tuple[BaseException, Finding] | None:
+def find(error: BaseException, *, contexts: bool = True) -> tuple[BaseException, LoggedFailure] | None:
     """The exception in the chain that tells most about an out-of-memory failure."""
-    best: tuple[BaseException, Finding] | None = None
+    best: tuple[BaseException, LoggedFailure] | None = None
     for link in chain(error, contexts=contexts):
-        if finding := _read(link):
-            if finding.failure.certain and finding.failure.requested_bytes is not None:
-                return _original(link, finding)
-            if best is None or finding.doubt < best[1].doubt:
-                best = link, finding
+        if logged := _read(link):
+            if logged.failure.certain and logged.failure.requested_bytes is not None:
+                return _original(link, logged)
+            if best is None or logged.certainty < best[1].certainty:
+                best = link, logged
     return best
 
 
-def _original(error: BaseException, finding: Finding) -> tuple[BaseException, Finding]:
+def _original(error: BaseException, logged: LoggedFailure) -> tuple[BaseException, LoggedFailure]:
     """Where a wrapper only quotes the failure, prefer the exception that it quotes: that one has the frames."""
     for link in chain(error):
         if link is not error and frames(link) and (inner := _read(link)):
-            if inner.failure.message == finding.failure.message:
+            if inner.failure.message == logged.failure.message:
                 return link, inner
             break
-    return error, finding
+    return error, logged
 
 
 def is_from_this_process(error: BaseException) -> bool:

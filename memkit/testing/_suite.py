@@ -34,7 +34,7 @@ from memkit.plugins import (
 )
 from memkit.plugins._formats import FACTS
 from memkit.plugins._registry import Registry, capable
-from memkit.reading.sightings import Sighting, sightings
+from memkit.reading.matching import Message, find_messages
 
 _ORDINARY_TEXT = (
     "epoch 3 step 1200 loss=0.52 memory: 11023 MiB allocated on device 0",
@@ -115,10 +115,10 @@ class BackendSuite:
     def _messages(self) -> list[Format]:
         return [form for form in self._load(ReadsMessages).formats if form.role != "signature"]
 
-    def _read(self, text: str) -> list[Sighting]:
+    def _read(self, text: str) -> list[Message]:
         backend = self._load(ReadsMessages)
         with _no_backend_failures():
-            return list(sightings([text], [(backend.name, form) for form in backend.formats]))
+            return list(find_messages([text], [(backend.name, form) for form in backend.formats]))
 
     def test_meets_the_contract(self) -> None:
         backend = self._load()
@@ -144,7 +144,7 @@ class BackendSuite:
 
     def test_reads_its_own_messages(self) -> None:
         for form in self._messages():
-            names = [sighting.format.name for sighting in self._read(form.sample)]
+            names = [message.format.name for message in self._read(form.sample)]
             _require(form.name in names, f"Mend the pattern or refine of {form.name!r}: it does not read its sample.")
             has_keyword = any(keyword in form.sample for keyword in form.keywords)
             _require(has_keyword, f"Give {form.name!r} a keyword that is in its sample, letter for letter.")
@@ -172,25 +172,25 @@ class BackendSuite:
         others = [form for backend, reader in capable(ReadsMessages) if backend.name != name for form in reader.formats]
         theirs = [form.sample for form in others if form.facts.framework not in (None, name, "os", "python")]
         for text in (*_ORDINARY_TEXT, *theirs):
-            for sighting in self._read(text):
-                is_claim = sighting.format.role in _FAILURE_ROLES and (text not in theirs or sighting.failure.framework)
-                _require(not is_claim, f"Narrow the pattern of {sighting.format.name!r}: it claims {text!r}.")
+            for message in self._read(text):
+                is_claim = message.format.role in _FAILURE_ROLES and (text not in theirs or message.failure.framework)
+                _require(not is_claim, f"Narrow the pattern of {message.format.name!r}: it claims {text!r}.")
 
     def test_survives_cut_off_messages(self) -> None:
         for form in self._messages():
-            whole = [sighting.failure.requested_bytes for sighting in self._read(form.sample)]
+            whole = [message.failure.requested_bytes for message in self._read(form.sample)]
             words = form.sample.split(" ")
             for count in range(len(words)):
-                for sighting in self._read(" ".join(words[:count])) + self._read(" ".join(words[count:])):
-                    size = sighting.failure.requested_bytes
+                for message in self._read(" ".join(words[:count])) + self._read(" ".join(words[count:])):
+                    size = message.failure.requested_bytes
                     _require(size != 0 or 0 in whole, f"In {form.name!r}, leave a size that is cut off as None, not 0.")
 
     def test_diagnoses_serialise(self) -> None:
         for form in self._messages():
-            for sighting in self._read(form.sample):
+            for message in self._read(form.sample):
                 try:
-                    json.dumps(sighting.failure.to_dict())
-                    hash(sighting.failure)
+                    json.dumps(message.failure.to_dict())
+                    hash(message.failure)
                 except TypeError as error:
                     _require(False, f"Put only numbers, text and tuples in the facts of {form.name!r}: {error}")
 

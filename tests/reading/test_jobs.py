@@ -7,7 +7,7 @@ from messages import RETRIED, STEPS, SURVIVED, prefixed, tensorflow_oom, torch_o
 from rig import TORCHRUN
 
 import memkit
-from memkit.reading.job import MOST_FINDINGS
+from memkit.reading.job import MOST_FAILURES
 
 TIME_OUT = "[rank0]:[E501 10:10:00.1 ProcessGroupNCCL.cpp:616] Watchdog caught collective operation timeout\n"
 
@@ -48,9 +48,9 @@ def test_the_clock_orders_the_files(tmp_path):
 
 
 def test_passing_the_limit_on_findings_is_reported():
-    log = "\n".join(tensorflow_oom(f"{rows},64") for rows in range(1, MOST_FINDINGS + 50))
-    with pytest.warns(memkit.MemkitWarning, match=f"More than {MOST_FINDINGS}"):
-        assert len(list(memkit.scan(log))) == MOST_FINDINGS
+    log = "\n".join(tensorflow_oom(f"{rows},64") for rows in range(1, MOST_FAILURES + 50))
+    with pytest.warns(memkit.MemkitWarning, match=f"More than {MOST_FAILURES}"):
+        assert len(list(memkit.scan(log))) == MOST_FAILURES
 
 
 def test_a_path_given_as_text_gets_a_pointer_to_path(tmp_path):

@@ -26,7 +26,7 @@ _PROGRESS = re.compile(r"\b(?:step|epoch|iter(?:ation)?|batch|loss)\W{1,3}\d", r
 _PROGRESS_LINES_THAT_SHOW_SURVIVAL = 2
 
 
-class Sighting(NamedTuple):
+class Message(NamedTuple):
     """One message in a text."""
 
     failure: Failure
@@ -52,13 +52,13 @@ def known_formats() -> list[tuple[str, Format]]:
     return [(backend.name, form) for backend, reader in capable(ReadsMessages) for form in reader.formats]
 
 
-def sightings(chunks: Iterable[str], formats: list[tuple[str, Format]]) -> Iterator[Sighting]:
-    messages = [(name, form) for name, form in formats if form.role != "signature"]
+def find_messages(chunks: Iterable[str], formats: list[tuple[str, Format]]) -> Iterator[Message]:
+    printed = [(name, form) for name, form in formats if form.role != "signature"]
     signatures = [(name, form) for name, form in formats if form.role == "signature"]
-    keywords = _fewest(tuple(keyword for _, form in messages for keyword in form.keywords))
+    keywords = _fewest(tuple(keyword for _, form in printed for keyword in form.keywords))
     for block in blocks(chunks, keywords):
-        found = [sighting for passage in passages(*block) for sighting in _Reader(passage, signatures).read(messages)]
-        yield from sorted(found, key=lambda sighting: sighting.line.number)
+        found = [message for passage in passages(*block) for message in _Reader(passage, signatures).read(printed)]
+        yield from sorted(found, key=lambda message: message.line.number)
 
 
 @cache
@@ -75,7 +75,7 @@ class _Reader:
         self._squeezed = passage.text.replace(" ", "").replace("\n", "")
         self._signatures = signatures
 
-    def read(self, formats: list[tuple[str, Format]]) -> Iterator[Sighting]:
+    def read(self, formats: list[tuple[str, Format]]) -> Iterator[Message]:
         covered = last_error = 0
         for match in sorted(self._matches(formats), key=_precedence):
             if match.start < covered:
@@ -88,7 +88,7 @@ class _Reader:
                     last_error = match.end if match.format.role == "error" else last_error
                     if (line := self._passage.line_at(match.start)).owned:
                         frame = _user_frame(excerpt.traceback) if match.format.role == "error" else None
-                        yield Sighting(failure, match.format, match.backend, line, frame, self._survived(match))
+                        yield Message(failure, match.format, match.backend, line, frame, self._survived(match))
 
     def _matches(self, formats: list[tuple[str, Format]]) -> Iterator[_Match]:
         for backend, form in formats:

@@ -14,7 +14,7 @@ from messages import STEPS, prefixed, tensorflow_oom, torch_oom, traceback
 
 import memkit
 from memkit.reading.blocks import ALWAYS_READ, BLOCK
-from memkit.reading.sightings import known_formats
+from memkit.reading.matching import known_formats
 
 SAMPLES = [form.sample for _, form in known_formats() if form.role in ("error", "detail", "attempt")]
 SAMPLES += [

@@ -1,0 +1,83 @@
+"""The remedies that a message alone calls for."""
+
+import pytest
+from messages import tensorflow_oom, torch_oom, traceback
+
+import memkit
+
+FRAGMENTED = torch_oom(live="4.00 GiB", cached="3.00 GiB")
+OLD = "RuntimeError: CUDA out of memory. Tried to allocate 1.00 GiB (GPU 0; 8.00 GiB total capacity; {})"
+
+
+def ids(text):
+    return [remedy.id for remedy in memkit.diagnose(text).remedies]
+
+
+def test_the_missing_bytes_are_given_and_the_hint_is_dismissed():
+    text = str(memkit.diagnose(torch_oom(free="512.00 MiB", cached="0 bytes")))
+    assert "At least 1.00 GiB is missing" in text
+    assert "hint will not cure it" in text
+    assert "expandable_segments" not in text
+
+
+def test_the_hint_is_not_dismissed_where_the_request_would_fit_a_pool_without_slack():
+    diagnosis = memkit.diagnose(torch_oom(request="400.00 MiB", free="200.00 MiB", cached="700.00 MiB"))
+    assert (diagnosis.cause, "nearly fill" in diagnosis.summary) == ("working_set", True)
+    assert "will not cure" not in str(diagnosis)
+    assert "expandable_segments" in diagnosis.remedies[2].code
+
+
+def test_a_request_is_sized_against_the_cap():
+    text = torch_oom(request="16.00 GiB", live="1.00 GiB", free="6.60 GiB", middle="4.00 GiB allowed; ")
+    assert "4 times smaller" in memkit.diagnose(text).remedies[0].text
+
+
+def test_no_remedy_calls_for_a_cap_that_memkit_cannot_set():
+    assert "memkit.limit" not in str(memkit.diagnose("[ONNXRuntimeError] : 1 : CUDA failure 2: out of memory"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        traceback(torch_oom(), library="/lib/site-packages/transformers/generation/utils.py"),
+        "[ONNXRuntimeError] Failed to allocate memory for requested buffer of size 1073741824",
+        "ValueError: No available memory for the cache blocks.",
+    ],
+)
+def test_inference_gets_no_advice_on_training(text):
+    assert not any(word in str(memkit.diagnose(text)) for word in ("backward", "accumulate"))
+
+
+def test_only_a_knob_that_the_version_has_and_that_is_off_is_recommended():
+    fragmented = "4.00 GiB already allocated; 0 bytes free; 7.50 GiB reserved in total by PyTorch"
+    hint = " If reserved memory is >> allocated memory try setting max_split_size_mb to avoid fragmentation."
+    texts = {
+        FRAGMENTED: "export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True",
+        FRAGMENTED.replace("_CUDA_", "_"): "export PYTORCH_ALLOC_CONF=expandable_segments:True",
+        OLD.format(fragmented) + hint: "export PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:128",
+        OLD.format(fragmented): None,
+        "+ export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True\n" + FRAGMENTED: None,
+        FRAGMENTED.partition(" If reserved")[0]: None,  # PyTorch leaves its hint out when the setting is on
+    }
+    assert {text: memkit.diagnose(text).remedies[0].code for text in texts} == texts
+    assert "mixed_precision" in ids(tensorflow_oom())
+    assert "mixed_precision" not in ids(tensorflow_oom(dtype="half"))
+
+
+@pytest.mark.parametrize(
+    ("text", "first"),
+    [
+        (tensorflow_oom("32,64,512,512"), "smaller_batch"),
+        (tensorflow_oom("1,64,4096,4096"), "smaller_input"),
+        (tensorflow_oom("90000,4096", "dense/kernel/Initializer/random_uniform"), "smaller_model"),
+        (tensorflow_oom("90000,4096", "dense/kernel/Adam_1/Assign"), "lighter_optimizer"),
+        (tensorflow_oom("3,3,512,512"), "check_device"),
+        (tensorflow_oom("90000,4096") + " [Op:RandomUniform]", "smaller_model"),
+        (tensorflow_oom("60000,28,28,32"), "stream_data"),
+        (tensorflow_oom("70001,70001", "sub"), "check_shapes"),
+        ("[rank3]: " + torch_oom(live="1.00 GiB"), "spread_ranks"),
+        (traceback(torch_oom()).replace("in forward", "in _apply"), "smaller_model"),
+    ],
+)
+def test_the_first_remedy_suits_the_tensor(text, first):
+    assert ids(text)[0] == first
