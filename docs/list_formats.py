@@ -17,7 +17,8 @@ def row(form):
 
 def current_page():
     introduction = PAGE.read_text("utf-8").partition(HEADING)[0]
-    return introduction + HEADING + "".join(row(form) for _, form in known_formats() if form.role != "signature")
+    by_backend = sorted(known_formats(), key=lambda pair: pair[0])
+    return introduction + HEADING + "".join(row(form) for _, form in by_backend if form.role != "signature")
 
 
 if __name__ == "__main__":
