@@ -1,27 +1,16 @@
 """What ``memkit run`` does inside each Python process. It reports back through files in the launcher's folder."""
 
 import atexit
-import json
-import os
 import sys
-from contextlib import suppress
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from memkit.model import Diagnosis
+from memkit.processes.messages import Mailbox
 from memkit.watching import hooks
 
-if TYPE_CHECKING:
-    from memkit.render.report import Report
 
-SETTINGS = "MEMKIT_RUN"
-
-
-def start() -> None:
-    if SETTINGS not in os.environ:
-        return
-    settings = json.loads(os.environ[SETTINGS])
-    agent = _Agent(Path(settings["folder"]), settings["report"])
+def start(settings: dict[str, Any]) -> None:
+    agent = _Agent(Mailbox(settings["folder"]), settings["report"])
     hooks.install()
     hooks.observers.append(agent.explained)
     atexit.register(agent.leave)
@@ -32,30 +21,17 @@ def start() -> None:
 
 
 class _Agent:
-    def __init__(self, folder: Path, wants_report: bool) -> None:
-        self._folder, self._watch, self._has_explained = folder, None, False
-        self._leave_file("started")
+    def __init__(self, mailbox: Mailbox, wants_report: bool) -> None:
+        self._mailbox, self._watch, self._has_explained = mailbox, None, False
+        mailbox.leave("started")
         if wants_report:
             from memkit.watching.watch import Watch
 
-            self._watch = Watch(self._publish).__enter__()
-
-    def _leave_file(self, kind: str, content: bytes = b"") -> None:
-        from memkit.render.files import replace_file
-
-        with suppress(OSError):  # this process has outlived the launcher
-            replace_file(self._folder / f"{os.getpid()}.{kind}", content)
-
-    def _publish(self, report: "Report") -> None:
-        import pickle
-
-        self._leave_file("report", pickle.dumps(report))
+            self._watch = Watch(lambda report: mailbox.leave("report", report)).__enter__()
 
     def explained(self, error: BaseException, diagnosis: Diagnosis) -> None:
-        import pickle
-
         self._has_explained = True
-        self._leave_file("explained", pickle.dumps(diagnosis))
+        self._mailbox.leave("explained", diagnosis)
         if self._watch:
             self._watch._finish(error, diagnosis)
 

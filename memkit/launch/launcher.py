@@ -1,28 +1,25 @@
 """Starts the command, stays out of its way, and speaks only when it has died of a lack of memory."""
 
-import json
 import os
-import pickle
-import re
 import signal
 import sys
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from memkit.launch.agent import SETTINGS
-from memkit.launch.postmortem import Monitor
+from memkit.launch.monitor import Monitor
 from memkit.limits.budget import make_budget
 from memkit.machine.visibility import Visibility
 from memkit.model import Diagnosis
 from memkit.plugins import AppliesLimits
 from memkit.plugins._registry import capable
+from memkit.processes.agents import isolating_flag, with_agent
 from memkit.processes.child import Child
+from memkit.processes.messages import Mailbox, new_mailbox
+from memkit.processes.postmortem import Postmortem
 from memkit.render.files import check_writable, replace_file
 from memkit.render.terminal import complain, show
 
-_BOOT = str(Path(__file__).with_name("boot"))
 _POLL_SECONDS = 0.5
 
 
@@ -36,56 +33,41 @@ def launch(command: Sequence[str], cap: dict[str, Any], devices: list[int] | Non
         visibility.show(visibility.setting_for(budget.devices))
     elif wants_cap:
         complain("no NVIDIA GPU is visible, so there is none to cap.")
-    if flag := _isolating_flag(command):
+    if flag := isolating_flag(command):
         complain(f"{command[0]} runs without a cap: under {flag} it ignores PYTHONPATH, through which memkit gets in.")
-    with tempfile.TemporaryDirectory(prefix="memkit-", ignore_cleanup_errors=True) as scratch:
-        folder = Path(scratch)
-        environment = os.environ | {
-            SETTINGS: json.dumps({"folder": scratch, "limit": cap if wants_cap else None, "report": bool(page)}),
-            "PYTHONPATH": os.pathsep.join(filter(None, [_BOOT, os.environ.get("PYTHONPATH")])),
-        }
-        monitor = Monitor(folder, wants_cap and not flag)
+    with new_mailbox() as mailbox:
+        settings = {"folder": mailbox.folder, "limit": cap if wants_cap else None, "report": bool(page)}
+        environment = with_agent(os.environ, "memkit.launch.agent", settings)
+        monitor, postmortem = Monitor(mailbox, wants_cap and not flag), Postmortem()
         try:
-            child = Child(command, environment)
+            child = Child(command, environment, stands_in=True)
         except OSError as error:
             hint = ". Put python before it." if command[0].endswith(".py") and os.path.isfile(command[0]) else ""
             complain(f"cannot run {command[0]}: {error.strerror}{hint}")
             return 127 if isinstance(error, FileNotFoundError) else 126
         while (status := child.wait(_POLL_SECONDS)) is None:
             monitor.look(child.pid)
-        diagnosis = next(iter(_left_by_agents(folder, "explained")), None)
-        if status and not diagnosis and (diagnosis := monitor.explain(status, child.last_words())):
-            print(file=sys.stderr)
-            show(diagnosis, sys.stderr)
+            postmortem.look(child.pid)
+        diagnosis = next(iter(mailbox.read("explained", Diagnosis)), None)
+        if not diagnosis:
+            diagnosis, remark = postmortem.explain(status, child.last_words())
+            if remark:
+                complain(remark)
+            if diagnosis:
+                print(file=sys.stderr)
+                show(diagnosis, sys.stderr)
         if page:
-            _write_report(page, folder, diagnosis)
+            _write_report(page, mailbox, diagnosis)
     return _end_like(status)
 
 
-def _isolating_flag(command: Sequence[str]) -> str | None:
-    if not re.fullmatch(r"python[\d.]*(?:\.exe)?", os.path.basename(command[0])):
-        return None
-    for argument in command[1:]:
-        if not argument.startswith("-") or argument.startswith(("-c", "-m")):
-            break
-        if found := re.match(r"-[bBdiOPqsuvx]*([IES])", argument):
-            return f"-{found[1]}"
-    return None
-
-
-def _left_by_agents(folder: Path, kind: str) -> list[Any]:
-    """Oldest first. The folder is private to this user, so its pickles can be trusted."""
-    paths = sorted(folder.glob(f"[0-9]*.{kind}"), key=lambda path: path.stat().st_mtime_ns)
-    return [pickle.loads(path.read_bytes()) for path in paths]
-
-
-def _write_report(page: Path, folder: Path, diagnosis: Diagnosis | None) -> None:
+def _write_report(page: Path, mailbox: Mailbox, diagnosis: Diagnosis | None) -> None:
     from attrs import evolve
 
     from memkit.render.report import Report
 
     report: Report = max(
-        _left_by_agents(folder, "report"),
+        mailbox.read("report", Report),
         key=lambda one: (bool(one.diagnosis and one.device), bool(one.device), not one.finished, one.peak_bytes or 0),
         default=Report(),
     )

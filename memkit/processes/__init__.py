@@ -1,1 +1,1 @@
-"""A child process, its end, and the messages between it and memkit."""
+"""A child process, memkit's way into it, the messages that it sends back, and the explanation of its end."""

@@ -1,9 +1,18 @@
-"""Runs at the start of every Python under ``memkit run``, of whatever version, so it keeps to the oldest syntax."""
+"""Starts memkit's agents in a Python of whatever version, so it keeps to the oldest syntax."""
 
 import os
 import sys
 
 HERE = os.path.dirname(os.path.abspath(__file__))
+
+
+def start_agents():  # type: ignore[no-untyped-def]
+    import json
+
+    for module, settings in json.loads(os.environ.get("MEMKIT_AGENTS", "{}")).items():
+        __import__(module, fromlist=["start"]).start(settings)
+
+
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != HERE]
 this_module = sys.modules.pop("sitecustomize")
 try:
@@ -14,9 +23,7 @@ except ImportError as error:
 finally:
     sys.modules.setdefault("sitecustomize", this_module)
     try:
-        from memkit.launch.agent import start
-
-        start()
+        start_agents()  # type: ignore[no-untyped-call]
     except Exception as error:
         sys.stderr.write("memkit: " + sys.executable + " runs without a cap: " + str(error) + "\n")
         if isinstance(error, ImportError):
