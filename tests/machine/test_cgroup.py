@@ -2,8 +2,8 @@
 
 import pytest
 
-from memkit.launch.postmortem import Monitor
 from memkit.machine import cgroup
+from memkit.processes.postmortem import Postmortem
 
 
 def lay_out(folder, files):
@@ -47,13 +47,13 @@ def test_no_cgroup_is_an_ordinary_answer(tmp_path):
 
 
 def test_a_kill_is_certain_only_if_the_count_rose(version_2, tmp_path):
-    monitor = Monitor(tmp_path, False, version_2)
-    assert monitor.explain(-9, "") is None
-    assert Monitor(tmp_path, False, tmp_path / "none").explain(-9, "").failure.certain is False
-    assert monitor.explain(1, "") is None
+    postmortem = Postmortem(version_2)
+    assert postmortem.explain(-9, "").diagnosis is None
+    assert Postmortem(tmp_path / "none").explain(-9, "").diagnosis.failure.certain is False
+    assert postmortem.explain(1, "").diagnosis is None
     lay_out(tmp_path, {"fs/job/step/memory.events": "oom_kill 3\n"})
-    assert monitor.explain(1, "").failure.certain is False
-    diagnosis = monitor.explain(137, "")
+    assert postmortem.explain(1, "").diagnosis.failure.certain is False
+    diagnosis = postmortem.explain(137, "").diagnosis
     assert (diagnosis.cause, diagnosis.confidence, diagnosis.failure.allocator.limit_bytes) == (
         "host_memory",
         "measured",
