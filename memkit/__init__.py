@@ -6,6 +6,8 @@ The names load on first use, so that importing memkit costs next to nothing.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from memkit.machine import reserve as _reserve
+
 if TYPE_CHECKING:
     from memkit.diagnosis.api import diagnose, is_oom, scan
     from memkit.inspection.usage import usage
@@ -64,7 +66,8 @@ if not TYPE_CHECKING:  # a visible __getattr__ would hide users' typos from thei
     def __getattr__(name):
         for home, names in _HOMES.items():
             if name in names:
-                value = globals()[name] = getattr(import_module(f"memkit.{home}"), name)
+                with _reserve.lent():  # the first use may come when the host has just run out of memory
+                    value = globals()[name] = getattr(import_module(f"memkit.{home}"), name)
                 return value
         raise AttributeError(f"module 'memkit' has no attribute {name!r}")
 
