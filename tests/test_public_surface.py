@@ -1,36 +1,75 @@
-"""Programs and stored JSON depend on these names. A release may add to the file, and never take from it."""
+"""Programs and stored JSON depend on these names and values. A release may add to the file, and never take from it.
+
+To add what is new: ``python tests/test_public_surface.py``. That refuses to drop anything.
+"""
 
 import importlib
 import inspect
 import json
+import re
+import subprocess
+import typing
 
 import attrs
 from messages import torch_oom
-from rig import TESTS
+from rig import MEMKIT, ROOT, TESTS
 
 import memkit
 
 PINNED = TESTS / "public_surface.json"
 
 
+def with_default(name, default, absent):
+    if default is absent or callable(default) or isinstance(default, attrs.Factory) or attrs.has(type(default)):
+        return name
+    return f"{name}={default!r}"
+
+
 def members(value):
+    if typing.get_origin(value) is typing.Literal:
+        return list(typing.get_args(value))
     if inspect.isfunction(value):
-        return list(inspect.signature(value).parameters)
+        parameters = inspect.signature(value).parameters.values()
+        return [with_default(one.name, one.default, one.empty) for one in parameters]
     if not inspect.isclass(value) or issubclass(value, BaseException):
         return []
-    fields = [field.name for field in attrs.fields(value)] if attrs.has(value) else []
-    return fields + sorted(name for name in vars(value) if not name.startswith(("_", "test_")) and name not in fields)
+    fields = attrs.fields_dict(value) if attrs.has(value) else {}
+    others = sorted(name for name in vars(value) if not name.startswith(("_", "test_")) and name not in fields)
+    return [with_default(name, field.default, attrs.NOTHING) for name, field in fields.items()] + others
+
+
+def usage_of(*command):
+    """The first paragraph of a command's help."""
+    return subprocess.check_output([*MEMKIT, *command, "--help"], text=True).partition("\n\n")[0]
+
+
+def commands():
+    listing = subprocess.check_output([*MEMKIT, "--help"], text=True)
+    for command in [[], *([name] for name in re.findall(r"(?m)^    (\w+)", listing))]:
+        yield " ".join(["memkit", *command]), re.findall(r"--[\w-]+", usage_of(*command))
+
+
+def remedy_ids():
+    """Those that the source spells out, in the catalogue or in a shipped backend."""
+    source = "".join(path.read_text("utf-8") for path in ROOT.glob("memkit*/**/*.py"))
+    return sorted(set(re.findall(r'\bRemedy\(\s*(?:id=)?"(\w+)"', source)))
 
 
 def surface():
     modules = map(importlib.import_module, ("memkit", "memkit.model", "memkit.plugins", "memkit.testing"))
-    return {
-        f"{module.__name__}.{name}": members(getattr(module, name)) for module in modules for name in module.__all__
-    }
+    names = {f"{module.__name__}.{name}": getattr(module, name) for module in modules for name in module.__all__}
+    return {name: members(value) for name, value in names.items()} | dict(commands()) | {"remedy ids": remedy_ids()}
 
 
-def test_the_public_names_are_pinned():
-    assert surface() == json.loads(PINNED.read_text())
+def missing(wanted, found):
+    names = [name for name in wanted if name not in found]
+    return names + [f"{name}: {item}" for name in wanted for item in wanted[name] if item not in found.get(name, ())]
+
+
+def test_the_public_surface_is_pinned():
+    now, pinned = surface(), json.loads(PINNED.read_text())
+    assert missing(pinned, now) == []
+    assert now == pinned, "something was added or reordered: run python tests/test_public_surface.py"
 
 
 def test_the_json_keys_are_the_attribute_names():
@@ -38,3 +77,11 @@ def test_the_json_keys_are_the_attribute_names():
     for value in (diagnosis, diagnosis.failure, diagnosis.failure.device, diagnosis.remedies[0], memkit.usage()):
         assert list(json.loads(json.dumps(value.to_dict()))) == [field.name for field in attrs.fields(type(value))]
     assert diagnosis.to_dict()["schema"] == 1
+
+
+if __name__ == "__main__":
+    current = surface()
+    if lost := missing(json.loads(PINNED.read_text()), current):
+        raise SystemExit(f"These are released, and must stay: {lost}")
+    rows = (f"  {json.dumps(name)}: {json.dumps(items)}" for name, items in current.items())
+    PINNED.write_text("{\n" + ",\n".join(rows) + "\n}\n")
