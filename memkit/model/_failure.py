@@ -38,12 +38,15 @@ class Device(Value):
     index: int | None = None
     total_bytes: int | None = None
     free_bytes: int | None = None
+    number: int | None = None
+    """What the user called it in ``devices=`` or ``--devices``, where that differs from ``index``."""
 
     def __str__(self) -> str:
         kind = self.kind.upper() if self.kind else "device"
         if self.kind == "mps":
             return "the MPS device"
-        return f"the {kind}" if self.index is None else f"{kind} {self.index}"
+        number = self.index if self.number is None else self.number
+        return f"the {kind}" if number is None else f"{kind} {number}"
 
 
 @frozen(kw_only=True)

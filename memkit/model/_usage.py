@@ -138,7 +138,10 @@ class BackendStatus(Value):
     framework_version: str | None = None
     capabilities: tuple[str, ...] = ()
     error: str | None = None
+    problems: tuple[str, ...] = ()
+    """The protocols of which it has only some members, and which memkit therefore does not use."""
 
     def __str__(self) -> str:
         detail = f"not loaded: {self.error}" if self.error else ", ".join(self.capabilities)
-        return page([f"{self.name:<12} {self.framework_version or '-':<10} {self.source:<12} {detail}"])
+        row = f"{self.name:<12} {self.framework_version or '-':<10} {self.source:<12} {detail}"
+        return page([row, *(f"  {problem}" for problem in self.problems)])

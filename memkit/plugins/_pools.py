@@ -1,7 +1,7 @@
 """The frameworks' pools, as their backends report them."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from attrs import evolve
 
@@ -14,6 +14,8 @@ from memkit.plugins._registry import active, expect, guarded
 
 # Near the low end of what a CUDA context takes, so that an inferred pool errs on the large side.
 _CONTEXT = 300 * MIB
+# The most that has been published for a context with its libraries' kernels is 1,343 MiB.
+_LARGEST_CONTEXT = 1536 * MIB
 
 
 def reported_pools() -> dict[int, dict[str, Allocator]]:
@@ -35,12 +37,53 @@ def measured_pools(cards: Sequence[Card]) -> list[dict[str, Allocator]]:
 
 def _inferred(pools: dict[str, Allocator], card: Card) -> dict[str, Allocator]:
     untold = [name for name, pool in pools.items() if pool.reserved_bytes is None]
-    if len(untold) != 1 or (own := nvml.processes(card).get(os.getpid())) is None:
+    if len(untold) != 1:
         return pools
     pool = pools[untold[0]]
+    own = _own_bytes(card, pools, is_bound_enough=_is_taken_whole(pool))
+    if own is None:
+        return pools
     rest = own - _CONTEXT - sum(other.reserved_bytes or 0 for other in pools.values())
     reserved = max(min(rest, pool.limit_bytes or rest), pool.peak_bytes or 0, pool.allocated_bytes or 0)
     return pools | {untold[0]: evolve(pool, reserved_bytes=reserved, reserved_is_inferred=True)}
+
+
+def _is_taken_whole(pool: Allocator) -> bool:
+    """A pool that does not grow takes its whole limit with its first tensor."""
+    return bool(pool.limit_bytes and pool.peak_bytes) and "growth" not in pool.settings
+
+
+def _own_bytes(card: Card, pools: Mapping[str, Allocator], *, is_bound_enough: bool) -> int | None:
+    """What this process holds on the card or, where the caller can do with that, the most that it may hold."""
+    listed = nvml.processes(card)
+    candidates = own_candidates(listed, pools)
+    if len(candidates) == 1 and listed[candidates[0]]:
+        return listed[candidates[0]]
+    if len(listed) != 1 and not is_bound_enough:
+        return None
+    free = nvml.free_bytes(card)
+    if free is None or card.total_bytes is None:
+        return card.total_bytes if is_bound_enough else None
+    return card.total_bytes - free
+
+
+def own_candidates(listed: Mapping[int, int | None], pools: Mapping[str, Allocator]) -> list[int]:
+    """The ids in NVML's list for a card that may be this process, which has these pools there.
+
+    In a container NVML gives the host's ids. Then only the sizes can tell: a process holds its pools and a context.
+    """
+    if os.getpid() in listed:
+        return [os.getpid()]
+    if not pools:
+        return []
+    least = sum(pool.reserved_bytes or pool.peak_bytes or 0 for pool in pools.values())
+    large_enough = [pid for pid, size in listed.items() if size is None or size >= least]
+    bounds = [pool.limit_bytes if pool.reserved_bytes is None else pool.reserved_bytes for pool in pools.values()]
+    if None in bounds:
+        return large_enough
+    most = sum(bound or 0 for bound in bounds) + _LARGEST_CONTEXT
+    # A library that memkit does not know can hold any amount beside the pools.
+    return [pid for pid in large_enough if (listed[pid] or 0) <= most] or large_enough
 
 
 def release_caches() -> list[str]:

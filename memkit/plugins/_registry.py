@@ -41,7 +41,10 @@ class Registry:
         for capability in capabilities:
             self.capable[capability].append(backend)
         names = tuple(capability.__name__ for capability in capabilities)
-        self.statuses.append(BackendStatus(name=backend.name, source=source, capabilities=names))
+        problems = tuple(_half_implemented(backend))
+        self.statuses.append(BackendStatus(name=backend.name, source=source, capabilities=names, problems=problems))
+        for problem in problems:
+            warn(problem)
 
     def discover(self) -> None:
         # memkit's own entry points come first, so that a plugin cannot take their names.
@@ -71,6 +74,17 @@ def _entry_points(registry: Registry) -> set[tuple[str, metadata.EntryPoint]]:
                 problem = f"its entry_points.txt is malformed ({describe(error)})"
                 registry.statuses.append(BackendStatus(name=name, source=name, error=problem))
     return found
+
+
+def _half_implemented(backend: Any) -> Iterator[str]:
+    for capability in CAPABILITIES:
+        members = [name for name in vars(capability) if not name.startswith("_")]
+        missing = [name for name in members if not hasattr(backend, name)]
+        if 0 < len(missing) < len(members):
+            yield (
+                f"The memkit backend {backend.name!r} has only a part of {capability.__name__}, so memkit does not use "
+                f"that capability. It lacks {', '.join(missing)}."
+            )
 
 
 def _check(backend: Any) -> None:
