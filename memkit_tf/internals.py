@@ -59,8 +59,10 @@ def _thread_names() -> set[bytes]:
     return names
 
 
-def intercept(before_eager: Callable[[], None], before_session: Callable[[Any], Any]) -> None:
-    """Run the hooks before anything makes devices. The second may replace the ConfigProto."""
+def intercept(
+    before_eager: Callable[[], None], after_eager: Callable[[], None], before_session: Callable[[Any], Any]
+) -> None:
+    """Run the hooks around whatever makes devices. The last may replace the ConfigProto."""
     context_type = _private("eager.context").Context
     initialize = context_type.ensure_initialized
 
@@ -73,6 +75,7 @@ def intercept(before_eager: Callable[[], None], before_session: Callable[[Any], 
             initialize(self)
             if context_type.ensure_initialized is ensure_initialized:  # every op calls it, so step out of the way
                 context_type.ensure_initialized = initialize
+            after_eager()
 
     context_type.ensure_initialized = ensure_initialized
     for owner in (_private("client.session").BaseSession, _private("training.server_lib").Server):

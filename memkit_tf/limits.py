@@ -1,37 +1,70 @@
 """TensorFlow's memory knobs. Its allocators are made once, so the cap goes in just before, by whichever route."""
 
+import math
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from memkit.model import LimitError
 from memkit.plugins import Share, imported
 from memkit_tf import internals
 
 _MIB = 1 << 20
+# XLA pads each region of a pool to this. A pool that passes an odd limit by its padding then has no limit at all.
+_REGION_MIB = 2
 _GROWTH = "TF_FORCE_GPU_ALLOW_GROWTH"
 _UNCAPPED_ALLOCATORS = ("cuda_malloc_async", "cuda_malloc", "memory_guard")
 
 _share: Share | None = None
+_has_gpu_session: bool | None = None
+"""``None`` until sessions are intercepted. Before that, any session may have had a GPU."""
 fixed_caps: dict[int, int] = {}
 """The bytes that each card's allocators were made with, by CUDA's index."""
 
 
 def call_before_start(callback: Callable[[], None]) -> None:
+    global _has_gpu_session
+    _has_gpu_session = internals.session_has_started()
+
     def before_eager() -> None:
+        if not imported("tensorflow").config.get_visible_devices("GPU"):
+            return  # it stays on the CPU, and so takes no share
         callback()
         if _share:
             _configure_eager(_share)
 
     def before_session(config: Any) -> Any:
+        global _has_gpu_session
+        if config.device_count.get("GPU") == 0 or not imported("tensorflow").config.list_physical_devices("GPU"):
+            return config
         callback()
+        _has_gpu_session = True
         return _capped(config, _share) if _share else config
 
-    internals.intercept(before_eager, before_session)
+    internals.intercept(before_eager, _read_back, before_session)
+
+
+def _read_back() -> None:
+    """Compare the limits that the eager context's allocators really have with those that it was given."""
+    if not _share or not any(_share.caps):
+        return
+    config, ceilings = imported("tensorflow").config, iter(internals.eager_ceilings())
+    for card in config.get_visible_devices("GPU"):
+        for logical in config.get_logical_device_configuration(card) or [None]:
+            if next(ceilings) > (logical.memory_limit * _MIB if logical else math.inf):
+                _refuse_late_cap()
+
+
+def _refuse_late_cap() -> NoReturn:
+    fixed_caps.clear()
+    raise LimitError(
+        "TensorFlow had made its GPU allocators before memkit.limit, so the cap would not hold. Move the call "
+        "above device_lib.list_local_devices() and tf.test.gpu_device_name()."
+    )
 
 
 def has_started() -> bool | None:
-    if internals.session_has_started():
+    if _has_gpu_session or (_has_gpu_session is None and internals.session_has_started()):
         return True
     if internals.eager_has_started():
         return bool(internals.eager_ceilings())
@@ -66,20 +99,22 @@ def apply_share(share: Share) -> list[str]:
 def _verify(share: Share) -> None:
     """Where the allocators exist already, TensorFlow accepts a cap and ignores it."""
     config = _capped(internals.eager_config(), share)
-    caps = [size * _MIB for card in config.gpu_options.experimental.virtual_devices for size in card.memory_limit_mb]
+    cards = config.gpu_options.experimental.virtual_devices
+    caps = [size * _MIB for card in cards for size in card.memory_limit_mb or [math.inf]]
     if any(ceiling > cap for cap, ceiling in zip(caps, internals.listed_ceilings(config), strict=False)):
-        fixed_caps.clear()
-        raise LimitError(
-            "TensorFlow had made its GPU allocators before memkit.limit, so the cap would not hold. Move the call "
-            "above device_lib.list_local_devices() and tf.test.gpu_device_name()."
-        )
+        _refuse_late_cap()
 
 
-def _within(cap: int, asked_mib: Sequence[float]) -> list[float]:
-    """The user's own logical devices, scaled down together if they pass the cap."""
-    limit = cap // _MIB
-    factor = min(limit / sum(asked_mib), 1) if sum(asked_mib) else 0
-    return [max(int(size * factor), 1) for size in asked_mib] if factor else [limit]
+def _within(cap: int | None, asked_mib: Sequence[float]) -> list[float]:
+    """The sizes in MiB of a card's logical devices: the user's own, scaled down together if they pass the cap.
+
+    With neither a cap nor sizes there are none, and TensorFlow keeps its default, which leaves room for its libraries.
+    """
+    if cap is None:
+        return list(asked_mib)
+    sizes = asked_mib if sum(asked_mib) else [cap / _MIB]
+    factor = min(cap / _MIB / sum(sizes), 1)
+    return [max(int(size * factor) // _REGION_MIB, 1) * _REGION_MIB for size in sizes]
 
 
 def _configure_eager(share: Share) -> None:
@@ -92,17 +127,13 @@ def _configure_eager(share: Share) -> None:
     if not any(caps.get(card) for card in visible):
         return
     for card in visible:
-        index = cards.index(card)
+        if caps.get(card) is None:
+            continue
         asked = [logical.memory_limit for logical in config.get_logical_device_configuration(card) or ()]
-        sizes = _within(caps[card] or _most_of(share, index), asked)
+        sizes = _within(caps[card], asked)
         config.set_logical_device_configuration(card, [config.LogicalDeviceConfiguration(size) for size in sizes])
-        fixed_caps.setdefault(index, int(sum(sizes)) * _MIB)
+        fixed_caps.setdefault(cards.index(card), int(sum(sizes)) * _MIB)
     internals.answer_growth_calls_as_usual(os.environ.get(_GROWTH) == "true")
-
-
-def _most_of(share: Share, index: int) -> int:
-    """TensorFlow wants a size for every card once one has it. A size above what is free does no harm."""
-    return share.devices[index].total_bytes or 0
 
 
 def _capped(config: Any, share: Share) -> Any:
@@ -131,8 +162,9 @@ def _capped(config: Any, share: Share) -> Any:
     options.experimental.use_cuda_malloc_async = False
     del options.experimental.virtual_devices[:]
     for index in indexes:
-        own = [fraction * _most_of(share, index) / _MIB] if fraction else asked.get(index, [])
-        sizes = _within(share.caps[index] or _most_of(share, index), own)
+        own = [fraction * (share.devices[index].total_bytes or 0) / _MIB] if fraction else asked.get(index, [])
+        sizes = _within(share.caps[index], own)
         options.experimental.virtual_devices.add(memory_limit_mb=sizes)
-        fixed_caps.setdefault(index, int(sum(sizes)) * _MIB)
+        if sizes:
+            fixed_caps.setdefault(index, int(sum(sizes)) * _MIB)
     return capped

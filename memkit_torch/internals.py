@@ -9,6 +9,38 @@ from memkit.plugins import imported
 # The allocator
 
 
+def call_before_start(callback: Callable[[], None]) -> None:
+    """Run the callback as CUDA is about to be initialised. What it raises reaches the program as it is."""
+    native = imported("torch")._C
+    if not (initialise := getattr(native, "_cuda_init", None)):  # a CPU build
+        return
+
+    def start() -> None:
+        callback()
+        initialise()
+
+    native._cuda_init = start
+
+
+def caches_allocations() -> bool:
+    """False once the program has called ``caching_allocator_enable(False)``, where PyTorch can tell."""
+    return bool(getattr(imported("torch")._C, "_cuda_cudaCachingAllocator_is_enabled", lambda: True)())
+
+
+def call_before_uncaching(callback: Callable[[], None]) -> None:
+    """Run the callback before each ``caching_allocator_enable(False)``."""
+    native = imported("torch")._C
+    if not (enable := getattr(native, "_cuda_cudaCachingAllocator_enable", None)):
+        return
+
+    def checked(value: bool) -> None:
+        if not value:
+            callback()
+        enable(value)
+
+    native._cuda_cudaCachingAllocator_enable = checked
+
+
 def call_at_start(callback: Callable[[], None]) -> None:
     """Run the callback while CUDA is being initialised, or now if it has been."""
     imported("torch").cuda._lazy_call(callback)

@@ -5,11 +5,12 @@ from typing import Any
 
 from memkit.model import Allocator, Device
 from memkit.plugins import Pool, imported
+from memkit_torch import limits
 
 
 def _started_cuda() -> Any:
     cuda = imported("torch").cuda
-    return cuda if cuda.is_initialized() else None
+    return cuda if cuda.is_initialized() and not limits.has_own_allocator() else None
 
 
 def _statistics(cuda: Any) -> dict[int, Any]:

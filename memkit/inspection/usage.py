@@ -1,34 +1,47 @@
 """``usage``."""
 
 import os
+from collections.abc import Mapping
 
 from attrs import evolve
 
+from memkit.limits.breaches import breaches
 from memkit.limits.coordinator import coordinator
 from memkit.machine import host, nvml
 from memkit.machine.nvml import Card
 from memkit.machine.visibility import visibility
 from memkit.model import Allocator, Device, DeviceUsage, LimitError, Process, Usage
-from memkit.plugins._pools import measured_pools
+from memkit.plugins._pools import measured_pools, own_candidates
 
 
 def usage() -> Usage:
-    """The visible cards, who holds them, this process's pools, and the host. Looking starts no framework."""
+    """Look at the visible cards, who holds them, this process's pools, and the host. It starts no framework.
+
+    :returns: The figures of this moment. Its ``notes`` say if there is no card, or if a pool is above its cap.
+
+    For example::
+
+        print(memkit.usage())
+    """
     try:
         devices = device_usage()
-        notes = () if devices else ("No GPU is visible." if nvml.cards() else "No NVIDIA driver or card was found.",)
+        notes = tuple(breaches()) if devices else (_why_no_card(),)
     except LimitError as error:
         devices, notes = (), (str(error),)
     return Usage(devices=devices, host=host.host_usage(), notes=notes)
+
+
+def _why_no_card() -> str:
+    return "No GPU is visible." if nvml.cards() else "No NVIDIA driver or card was found."
 
 
 def device_usage() -> tuple[DeviceUsage, ...]:
     cards = visibility().current()
     return tuple(
         DeviceUsage(
-            device=device_of(card, index),
+            device=evolve(visibility().device(index), free_bytes=nvml.free_bytes(card)),
             name=card.name,
-            processes=_processes(card),
+            processes=_processes(card, pools),
             allocators={name: _with_cap(pool, coordinator().cap_of(name, index)) for name, pool in pools.items()},
         )
         for index, (card, pools) in enumerate(zip(cards, measured_pools(cards), strict=True))
@@ -46,11 +59,17 @@ def _with_cap(pool: Allocator, cap: int | None) -> Allocator:
     return evolve(pool, limit_bytes=limit, limit_kind="pool", settings=(*pool.settings, "memkit"))
 
 
-def _processes(card: Card) -> tuple[Process, ...]:
-    listed, found = nvml.processes(card), []
+def _processes(card: Card, pools: Mapping[str, Allocator]) -> tuple[Process, ...]:
+    listed = nvml.processes(card)
+    candidates = own_candidates(listed, pools)
+    # A process with a pool is on the list. If its id is not, they are the host's ids, and name nothing here.
+    has_host_ids = bool(pools) and os.getpid() not in listed
+    found = []
     for pid, size in listed.items():
-        name = host.process_name(pid)
-        # In a container NVML gives the host's ids, so an id that matches nothing here may still be this process.
-        own = pid == os.getpid() if name or os.getpid() in listed else None
+        name = None if has_host_ids else host.process_name(pid)
+        if candidates:
+            own = None if pid in candidates and len(candidates) > 1 else pid in candidates
+        else:
+            own = False if name else None  # it may hold a context and no pool, under an id of the host's
         found.append(Process(pid=pid, name=name, bytes=size, own=own))
     return tuple(sorted(found, key=lambda process: -(process.bytes or 0)))

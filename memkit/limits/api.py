@@ -1,18 +1,21 @@
 """``limit``."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from attrs import evolve
 
-from memkit.limits.budget import make_budget
+from memkit.limits.breaches import breaches
+from memkit.limits.budget import Budget, make_budget
 from memkit.limits.coordinator import coordinator
 from memkit.machine.visibility import visibility
-from memkit.model import Limits, format_size
-from memkit.plugins._pools import reported_pools
+from memkit.model import Limits
+from memkit.plugins import AppliesLimits
 from memkit.plugins._registry import registry, warn
 
 _LOOSENED = "This call of memkit.limit replaces the lower cap that memkit run had set."
+_HOW_TO_SHRINK = "Its pool cannot grow, but shrinks only when you delete tensors and call memkit.release()."
 
 
 def limit(
@@ -30,36 +33,58 @@ def limit(
     :param devices: The GPUs to keep visible, counted among those visible before the first call.
     :param shares: Weights by framework. A weight of 0 keeps that framework on the CPU.
     :param grow: Take memory as needed. If false, a framework that can reserve its share does so.
+    :returns: The caps as they stand: one for each installed framework on each visible device.
     :raises LimitError: If an argument is wrong or the cap can no longer be set. Nothing is changed then.
+
+    For example, to use half of the second card::
+
+        print(memkit.limit(0.5, devices=[1]))
     """
-    names = [claim.name for claim in coordinator().claims()]
+    names = [framework.name for framework in coordinator().frameworks()]
     limits = coordinator().set_budget(make_budget(fraction, max_memory, devices, shares, grow, names))
-    if imposed := coordinator().imposed:
-        for card in visibility().current():
-            was, now = imposed.on(None, card.total_bytes), coordinator().budget_on(card)
-            if was is not None and (now is None or now > was):
-                warn(_LOOSENED)
-                break
+    if _loosens_launchers_cap():
+        warn(_LOOSENED)
     broken = [f"The backend {one.name!r} did not load, so it caps nothing: {one.error}" for one in registry().broken]
-    caveats = [*broken, *_already_passed()]
+    caveats = [*broken, *(f"{breach} {_HOW_TO_SHRINK}" for breach in breaches())]
     for sentence in caveats:
         warn(sentence)
-    return evolve(limits, notes=(*limits.notes, *caveats))
+    # The registry has warned of these already.
+    halves = [problem for one in registry().statuses for problem in one.problems if AppliesLimits.__name__ in problem]
+    return evolve(limits, notes=(*limits.notes, *caveats, *halves))
 
 
-def impose(**arguments: Any) -> None:
-    """``limit`` on behalf of ``memkit run``. A later call that loosens this cap gives a warning."""
-    limit(**arguments)
-    coordinator().mark_as_imposed()
+def _loosens_launchers_cap() -> bool:
+    if not (imposed := coordinator().imposed):
+        return False
+    for card in visibility().current():
+        was, now = imposed.on(None, card.total_bytes), coordinator().budget_on(card)
+        if was is not None and (now is None or now > was):
+            return True
+    return False
 
 
-def _already_passed() -> Iterator[str]:
-    for index, pools in reported_pools().items():
-        for name, pool in pools.items():
-            cap = coordinator().cap_of(name, index)
-            if cap is not None and (pool.reserved_bytes or 0) > cap:
-                yield (
-                    f"{name} already holds {format_size(pool.reserved_bytes or 0)} on GPU {index}, above its cap of "
-                    f"{format_size(cap)}. Its pool cannot grow, but shrinks only when you delete tensors and call "
-                    "memkit.release()."
-                )
+def impose(*, granted: Mapping[int, str] | None = None, **arguments: Any) -> None:
+    """``limit`` on behalf of ``memkit run``. A later call that loosens this cap gives a warning.
+
+    ``granted`` are the UUIDs of the only cards that the process may use, by the numbers that the user gave.
+    """
+    if granted is not None:
+        visibility().confine(granted, warn)
+    if arguments:
+        limit(**arguments)
+        coordinator().mark_as_imposed()
+
+
+def inheritance() -> Callable[[], None]:
+    """A function, fit to be pickled, that gives a child process this one's budget on the cards that it inherits."""
+    budget, cards = coordinator().budget, visibility().current()
+    given = {number: uuid for number, uuid in visibility().given().items() if any(card.uuid == uuid for card in cards)}
+    is_narrowed = visibility().granted is not None or cards != visibility().numbered()
+    # The child inherits the variable that devices= has narrowed, and each cap stays with its card.
+    return partial(_inherit, budget and evolve(budget, devices=None), given if is_narrowed else None)
+
+
+def _inherit(budget: Budget | None, granted: Mapping[int, str] | None) -> None:
+    impose(granted=granted)
+    if budget:
+        coordinator().set_budget(budget)

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 
 from memkit.machine.nvml import Card
 from memkit.model import format_size, parse_size
@@ -34,6 +34,23 @@ class Budget:
     devices: tuple[int, ...] | None = None
     shares: Mapping[str, float] = field(factory=dict)
     grow: bool = True
+    numbered: tuple[Card, ...] = field(default=(), eq=False)
+    """The cards that the numbers meant when ``limit`` was called."""
+
+    def bound_to(self, cards: Sequence[Card]) -> "Budget":
+        return evolve(self, numbered=tuple(cards))
+
+    def on_card(self, card: Card, now: Sequence[Card]) -> int | None:
+        """``now`` is the present numbering, which differs if the program has since chosen its cards itself.
+
+        A cap stays with its card. If that card is hidden, the cap goes to the one that has taken its number.
+        """
+        number = self.numbered.index(card) if card in self.numbered else None
+        if number not in self.by_number and card in now:
+            taken = now.index(card)
+            if taken >= len(self.numbered) or self.numbered[taken] not in now:
+                number = taken
+        return self.on(number, card.total_bytes)
 
     def on(self, number: int | None, total: int | None) -> int | None:
         amount = self.everywhere if number is None else self.by_number.get(number, self.everywhere)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from memkit.limits.budget import Budget
-from memkit.limits.frameworks import Claim
+from memkit.limits.frameworks import Framework
 from memkit.limits.shares import SMALLEST_USABLE, Claimant, Remark, due, share_of
 from memkit.machine import cuda, nvml
 from memkit.machine.nvml import Card
@@ -32,7 +32,7 @@ class Coordinator:
         self.budget: Budget | None = None
         self.imposed: Budget | None = None
         """The budget that ``memkit run`` set."""
-        self._claims: dict[str, Claim] = {}
+        self._frameworks: dict[str, Framework] = {}
         self._remarked: set[Remark] = set()
         self._renew_lock()
         if hasattr(os, "register_at_fork"):
@@ -49,10 +49,10 @@ class Coordinator:
     def mark_as_imposed(self) -> None:
         self.imposed = self.budget
 
-    def claims(self) -> list[Claim]:
+    def frameworks(self) -> list[Framework]:
         for backend, knobs in capable(AppliesLimits):
-            self._claims.setdefault(backend.name, Claim(backend, knobs))
-        return list(self._claims.values())
+            self._frameworks.setdefault(backend.name, Framework(backend, knobs))
+        return list(self._frameworks.values())
 
     def set_budget(self, budget: Budget) -> Limits:
         # Outside the lock: a framework holds its own lock while it calls back.
@@ -61,14 +61,15 @@ class Coordinator:
             self._note_earlier_starts()
             visibility().recognise_parents_choice(budget.devices)
             if cards := visibility().numbered():
-                budget.check_against(cards)
+                budget.check_against(budget.numbered or cards)
+                budget = budget.bound_to(budget.numbered or cards)
             setting = visibility().setting_for(budget.devices)
             previous = self.budget, os.environ.get(cuda.VISIBLE), self._remarked
             try:
                 self.budget, self._remarked = budget, set()
                 visibility().show(setting)
-                for claim in self.claims():
-                    self._check(claim, is_repeat=budget == previous[0])
+                for framework in self.frameworks():
+                    self._check(framework, is_repeat=budget == previous[0])
                 self._adjust()
             except BaseException:
                 self.budget, _, self._remarked = previous
@@ -82,141 +83,140 @@ class Coordinator:
     def _await_frameworks(self) -> None:
         if self._on_register not in registry().on_register:
             registry().on_register.append(self._on_register)
-        for claim in self.claims():
-            claim.wait_for_import()
-            claim.when_imported(self._on_import)
-            if not claim.has_started():
-                claim.when_starting(self._on_start)
+        for framework in self.frameworks():
+            framework.wait_for_import()
+            framework.when_imported(self._on_import)
+            if not framework.has_started():
+                framework.when_starting(self._on_start)
 
     def _on_register(self) -> None:
         if self.budget:
             self.set_budget(self.budget)
 
-    def _on_import(self, claim: Claim) -> None:
-        with guarded(claim.name, "take its cap"):  # raising here would fail the user's import
-            claim.when_starting(self._on_start)
+    def _on_import(self, framework: Framework) -> None:
+        with guarded(framework.name, "take its cap"):  # raising here would fail the user's import
+            framework.when_starting(self._on_start)
             with self._lock:
                 self._adjust()
 
-    def _on_start(self, claim: Claim) -> None:
+    def _on_start(self, framework: Framework) -> None:
         with self._lock:
-            if claim.started or self.budget is None:
+            if framework.started or self.budget is None:
                 return
             visibility().freeze()
             if not visibility().current():
                 return
             release_caches()
-            self._give(claim)
-            claim.started = True
+            self._give(framework)
+            framework.started = True
             self._adjust()
 
     def _note_earlier_starts(self) -> None:
-        answers = {claim: claim.has_started() for claim in self.claims() if nvml.cards()}
-        for claim, answer in answers.items():
+        answers = {framework: framework.has_started() for framework in self.frameworks() if nvml.cards()}
+        for framework, answer in answers.items():
             if answer or (answer is None and not any(answers.values())):
-                claim.started = True
+                framework.started = True
                 visibility().freeze()
 
     def _adjust(self) -> None:
         """Bring every cap that can still change into line."""
-        for claim in self.claims():
-            if claim.is_imported and not nvml.cards():
-                self._cap_own_devices(claim)
-            elif claim.is_imported and claim.adjustable and visibility().current():
-                was_off = claim.share is not None and claim.share.off_device
-                if claim.started or was_off or self._plan(claim)[0].off_device:
-                    self._give(claim)
+        for framework in self.frameworks():
+            if framework.is_imported and not nvml.cards():
+                self._cap_own_devices(framework)
+            elif framework.is_imported and framework.adjustable and visibility().current():
+                was_off = framework.share is not None and framework.share.off_device
+                if framework.started or was_off or self._plan(framework)[0].off_device:
+                    self._give(framework)
 
-    def _cap_own_devices(self, claim: Claim) -> None:
-        if not isinstance(claim.backend, FindsDevices):
+    def _cap_own_devices(self, framework: Framework) -> None:
+        if not isinstance(framework.backend, FindsDevices):
             return
         budget = self.budget or Budget()
-        with claim.blamed():
-            devices = tuple(expect(device, Device) for device in claim.backend.find_devices())
+        with framework.blamed():
+            devices = tuple(expect(device, Device) for device in framework.backend.find_devices())
         if devices and budget.devices not in (None, tuple(range(len(devices)))):
             raise LimitError("memkit can hide only NVIDIA cards. Drop devices=, and use your platform's own variable.")
         if devices:
-            off = budget.shares.get(claim.name) == 0
+            off = budget.shares.get(framework.name) == 0
             caps = tuple(0 if off else budget.on(device.index, device.total_bytes) for device in devices)
-            claim.apply(Share(devices=devices, caps=caps, grow=budget.grow))
-            claim.started = True
+            framework.apply(Share(devices=devices, caps=caps, grow=budget.grow))
+            framework.started = True
 
-    def _give(self, claim: Claim) -> None:
-        share, remarks = self._plan(claim)
-        if share != claim.share or not claim.started:
-            claim.apply(share)
+    def _give(self, framework: Framework) -> None:
+        share, remarks = self._plan(framework)
+        if share != framework.share or not framework.started:
+            framework.apply(share)
         for remark, text in remarks.items():
             if remark not in self._remarked:
                 self._remarked.add(remark)
                 warn(text)
 
     def budget_on(self, card: Card) -> int | None:
-        numbered = visibility().numbered()
-        return (self.budget or Budget()).on(numbered.index(card) if card in numbered else None, card.total_bytes)
+        return (self.budget or Budget()).on_card(card, visibility().numbered())
 
     def _claimants(self, index: int, pools: dict[str, Allocator]) -> dict[str, Claimant]:
         found = {}
-        for claim in self.claims():
-            pool = pools.get(claim.name, Allocator())
-            fixed = claim.share.caps[index] if claim.share else 0 if claim.name not in pools else None
-            found[claim.name] = Claimant(
-                claim.name,
-                claim.adjustable,
-                claim.is_imported,
-                claim.started,
-                (self.budget or Budget()).shares.get(claim.name),
-                (pool.limit_bytes if fixed is None else fixed) if claim.is_fixed else None,
+        for framework in self.frameworks():
+            pool = pools.get(framework.name, Allocator())
+            fixed = framework.share.caps[index] if framework.share else 0 if framework.name not in pools else None
+            found[framework.name] = Claimant(
+                framework.name,
+                framework.adjustable,
+                framework.is_imported,
+                framework.started,
+                (self.budget or Budget()).shares.get(framework.name),
+                (pool.limit_bytes if fixed is None else fixed) if framework.is_fixed else None,
                 (pool.peak_bytes or pool.allocated_bytes or 0) if pool.reserved_bytes is None else pool.reserved_bytes,
             )
         return found
 
-    def _plan(self, claim: Claim) -> tuple[Share, dict[Remark, str]]:
+    def _plan(self, framework: Framework) -> tuple[Share, dict[Remark, str]]:
         cards, caps, remarks = visibility().current(), [], {}
         for index, (card, pools) in enumerate(zip(cards, measured_pools(cards), strict=True)):
             others, budget = self._claimants(index, pools), self.budget_on(card)
-            cap, remark = share_of(others.pop(claim.name), list(others.values()), budget)
+            cap, remark = share_of(others.pop(framework.name), list(others.values()), budget)
             caps.append(cap)
             if remark:
                 sizes = {"cap": format_size(cap or 0), "budget": format_size(budget or 0)}
-                remarks[remark] = _REMARKS[remark].format(name=claim.name, **sizes)
+                remarks[remark] = _REMARKS[remark].format(name=framework.name, **sizes)
         devices = tuple(Device(kind="gpu", index=i, total_bytes=card.total_bytes) for i, card in enumerate(cards))
         return Share(devices=devices, caps=tuple(caps), grow=(self.budget or Budget()).grow), remarks
 
-    def _check(self, claim: Claim, *, is_repeat: bool) -> None:
+    def _check(self, framework: Framework, *, is_repeat: bool) -> None:
         cards = visibility().current()
-        if not claim.is_fixed:
-            if cards and claim.is_installed:
-                claim.check(self._plan(claim)[0])
+        if not framework.is_fixed:
+            if cards and framework.is_installed:
+                framework.check(self._plan(framework)[0])
             return
         measured = measured_pools(cards)
-        is_known = claim.share is not None or any(claim.name in pools for pools in measured)
-        regrown = claim.share is not None and self.budget is not None and claim.share.grow != self.budget.grow
+        is_known = framework.share is not None or any(framework.name in pools for pools in measured)
+        regrown = framework.share is not None and self.budget is not None and framework.share.grow != self.budget.grow
         for index, card in enumerate(() if is_repeat else cards):
             others, budget = self._claimants(index, measured[index]), self.budget_on(card)
-            me = others.pop(claim.name)
+            me = others.pop(framework.name)
             me = me if is_known else me._replace(fixed=None)
             if not _still_holds(me, list(others.values()), budget) or (regrown and budget and me.fixed):
                 fixed = f" at {format_size(me.fixed)}" if me.fixed else ""
                 raise LimitError(
-                    f"It is too late for this limit: {claim.name} has started, and its share of the GPU is fixed{fixed}"
-                    f". Move memkit.limit(...) above the first {claim.name} operation, session or device listing, best "
-                    "to the top of the program. In a notebook, restart the kernel."
+                    f"It is too late for this limit: {me.name} has started, and its share of the GPU is fixed{fixed}. "
+                    f"Move memkit.limit(...) above the first {me.name} operation, session or device listing, best to "
+                    "the top of the program. In a notebook, restart the kernel."
                 )
 
-    def cap_of(self, framework: str, index: int) -> int | None:
+    def cap_of(self, name: str, index: int) -> int | None:
         """The cap that memkit has set, if any."""
-        claim = self._claims.get(framework)
-        return claim.share.caps[index] if claim and claim.share and index < len(claim.share.caps) else None
+        framework = self._frameworks.get(name)
+        caps = framework.share.caps if framework and framework.share else ()
+        return caps[index] if index < len(caps) else None
 
     def _limits(self) -> Limits:
-        numbered, current, caps = visibility().numbered(), visibility().current(), []
+        numbered, current = visibility().numbered(), visibility().current()
         numbers = [numbered.index(card) if card in numbered else index for index, card in enumerate(current)]
-        for claim in self.claims():
-            share = self._plan(claim)[0] if current and claim.is_installed else claim.share
-            for index, size in enumerate(share.caps if share else ()):
-                state = "off_device" if size == 0 else "applied" if claim.started else "pending"
-                number = numbers[index] if current else index
-                caps.append(Cap(framework=claim.name, device=number, bytes=size, state=state, knobs=claim.knobs))  # type: ignore[arg-type]
+        caps: list[Cap] = []
+        for framework in self.frameworks():
+            share = self._plan(framework)[0] if current and framework.is_installed else framework.share
+            sizes = enumerate(share.caps if share else ())
+            caps += [framework.cap(numbers[index] if current else index, size) for index, size in sizes]
         notes = [] if current or caps else ["No GPU is visible, so nothing is capped."]
         if any(cap.bytes for cap in caps):
             notes.append("The budget covers the frameworks' pools together. The CUDA context lies outside it.")

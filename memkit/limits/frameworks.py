@@ -6,13 +6,15 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from memkit.model import LimitError
+from attrs import evolve
+
+from memkit.model import Cap, LimitError
 from memkit.plugins import AppliesLimits, Backend, Share, imported
 from memkit.plugins._helpers import after_import
 from memkit.plugins._registry import describe, expect
 
 
-class Claim:
+class Framework:
     def __init__(self, backend: Backend, knobs: AppliesLimits) -> None:
         self.backend, self.name, self._limits = backend, backend.name, knobs
         self.started = False
@@ -60,12 +62,12 @@ class Claim:
         with self.blamed():
             return expect(self._limits.has_started(), bool | None)
 
-    def when_imported(self, callback: Callable[["Claim"], None]) -> None:
+    def when_imported(self, callback: Callable[["Framework"], None]) -> None:
         if self.backend.module and not self.is_imported and not self._awaited:
             self._awaited = True
             after_import(self.backend.module, lambda: callback(self))
 
-    def when_starting(self, callback: Callable[["Claim"], None]) -> None:
+    def when_starting(self, callback: Callable[["Framework"], None]) -> None:
         if self.is_imported and not self._hooked:
             self._hooked = True
             try:
@@ -74,6 +76,13 @@ class Claim:
             except LimitError:
                 self._hooked = False
                 raise
+
+    def cap(self, device: int, size: int | None) -> Cap:
+        """A cap of this framework's, as ``limit`` reports it."""
+        cap = Cap(framework=self.name, device=device, bytes=size, state="pending", knobs=self.knobs)
+        if size == 0:
+            return evolve(cap, state="off_device")
+        return evolve(cap, state="applied") if self.started else cap
 
     def check(self, share: Share) -> None:
         with self.blamed():

@@ -26,7 +26,15 @@ def read(process: Path = Path("/proc/self")) -> Cgroup:
     limit, folder = min(
         ((limit, at) for limit, at in limits if limit and limit < _UNLIMITED), default=(None, folders[0])
     )
-    return Cgroup(limit, _number(folder, "memory.current", "memory.usage_in_bytes"), int(kills) if kills else None)
+    return Cgroup(limit, _used(folder), int(kills) if kills else None)
+
+
+def _used(folder: Path) -> int | None:
+    """The usage counts the page cache, whose inactive part the kernel takes back before it kills."""
+    usage = _number(folder, "memory.current", "memory.usage_in_bytes")
+    statistics = dict(re.findall(r"(\w+) (\d+)", _text(folder / "memory.stat")))
+    reclaimable = statistics.get("total_inactive_file") or statistics.get("inactive_file") or 0
+    return None if usage is None else max(usage - int(reclaimable), 0)
 
 
 def counter(path: Path) -> str | None:

@@ -1,19 +1,18 @@
 """Which cards CUDA shows this process, and in which order, found out without starting CUDA here."""
 
+import ctypes
 import os
 import re
 import sys
 import warnings
-from functools import cache
 
-from memkit.machine import nvml
+from memkit.machine import driver, nvml
 from memkit.machine.nvml import Card
 from memkit.model import LimitError
 
-VISIBLE = "CUDA_VISIBLE_DEVICES"
+VISIBLE = driver.VISIBLE
 
 _NOT_INITIALIZED = 3
-_PROBE_SECONDS = 30
 
 
 def visible_cards(setting: str | None) -> dict[str, Card]:
@@ -44,10 +43,8 @@ def current_cards() -> list[Card]:
 
 def cards_shown_by_the_driver() -> list[Card] | None:
     """Only for when a framework is starting CUDA anyway. ``None`` if the answer does not match NVML's cards."""
-    from memkit.machine.driver import shown_uuids
-
     known = {card.uuid[4:]: card for whole, instances in nvml.cards() for card in (whole, *instances)}
-    uuids = shown_uuids() if known else None
+    uuids = driver.shown_devices() if known else None
     return None if uuids is None or not known.keys() >= set(uuids) else [known[uuid] for uuid in uuids]
 
 
@@ -55,7 +52,7 @@ def _in_cuda_order() -> list[tuple[Card, tuple[Card, ...]]]:
     physical = list(nvml.cards())
     if len({card[1:] for card, _ in physical}) < 2 or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID":
         return physical
-    order = _fastest_first()
+    order = driver.all_devices()  # only the driver knows its ranking of unequal cards
     if not order:
         raise LimitError(
             "Cannot tell in which order CUDA counts these unequal cards. Set CUDA_DEVICE_ORDER=PCI_BUS_ID."
@@ -65,42 +62,33 @@ def _in_cuda_order() -> list[tuple[Card, tuple[Card, ...]]]:
     ]
 
 
-@cache
-def _fastest_first() -> list[str]:
-    """Only the driver knows its ranking of unequal cards, so a short-lived process asks it."""
-    import subprocess
-
-    environment = {name: value for name, value in os.environ.items() if name != VISIBLE}
-    command = [sys.executable, "-I", "-S", os.path.join(os.path.dirname(__file__), "driver.py")]
-    try:
-        listing = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=_PROBE_SECONDS)
-    except (OSError, subprocess.TimeoutExpired):
-        return []
-    return listing.stdout.split()
-
-
 def has_context(index: int) -> bool:
     if not has_read_visibility():
         return False
-    import ctypes
-
     flags, active = ctypes.c_uint(), ctypes.c_int()
-    ctypes.CDLL("libcuda.so.1").cuDevicePrimaryCtxGetState(index, ctypes.byref(flags), ctypes.byref(active))
+    ctypes.CDLL(driver.LIBRARY).cuDevicePrimaryCtxGetState(index, ctypes.byref(flags), ctypes.byref(active))
     return bool(active.value)
 
 
 def has_read_visibility() -> bool:
-    """Whether anything here has called the driver, which reads CUDA_VISIBLE_DEVICES only once.
+    """Whether anything here has started the driver, which reads CUDA_VISIBLE_DEVICES only once."""
+    return refuses_forked_child() if sys.platform == "linux" else answers_without_init()
 
-    Asking directly would be such a call. But the driver refuses a forked child exactly when its parent has made one.
-    """
-    if sys.platform != "linux":
+
+def answers_without_init() -> bool:
+    """Until ``cuInit`` has been called, the driver's other functions return NOT_INITIALIZED."""
+    try:
+        return bool(ctypes.CDLL(driver.LIBRARY).cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _NOT_INITIALIZED)
+    except OSError:
         return False
-    import ctypes
+
+
+def refuses_forked_child() -> bool:
+    """The driver refuses a forked child exactly when its parent has called it. This asks it nothing in the parent."""
     import signal
 
     try:
-        start = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD).cuInit
+        start = ctypes.CDLL(driver.LIBRARY, mode=os.RTLD_NOLOAD).cuInit
     except OSError:
         return False
     with warnings.catch_warnings():
@@ -109,7 +97,7 @@ def has_read_visibility() -> bool:
     if child == 0:
         try:
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            signal.alarm(_PROBE_SECONDS)
+            signal.alarm(driver.PROBE_SECONDS)
             os._exit(start(0) == _NOT_INITIALIZED)
         finally:
             os._exit(0)

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
+from memkit.machine import driver
+
 
 class Card(NamedTuple):
     uuid: str
@@ -13,12 +15,15 @@ class Card(NamedTuple):
 
 
 def _ask(function: str, *arguments: Any) -> Any:
+    """Older packages install a module of the same name, which lacks functions and answers in bytes."""
     import pynvml
 
     try:
         answer = getattr(pynvml, function)(*arguments)
-    except pynvml.NVMLError:
+    except (pynvml.NVMLError, AttributeError, UnicodeDecodeError):  # the last from names under WSL's driver 555
         return None
+    if isinstance(answer, bytes):
+        return answer.decode(errors="replace")
     return True if answer is None else answer
 
 
@@ -36,17 +41,18 @@ def _memory(handle: Any) -> tuple[int, int] | None:
     """Total and free bytes, without the driver's own reserve, as CUDA counts them."""
     import pynvml
 
-    if memory := _ask("nvmlDeviceGetMemoryInfo", handle, pynvml.nvmlMemory_v2):
+    version = getattr(pynvml, "nvmlMemory_v2", None)
+    if version and (memory := _ask("nvmlDeviceGetMemoryInfo", handle, version)):
         return memory.total - memory.reserved, memory.free
     memory = _ask("nvmlDeviceGetMemoryInfo", handle)
     return (memory.total, memory.free) if memory and memory.total else None
 
 
 def _card(handle: Any) -> Card:
-    memory = _memory(handle)
-    return Card(
-        _ask("nvmlDeviceGetUUID", handle) or "", _ask("nvmlDeviceGetName", handle), memory[0] if memory else None
-    )
+    uuid, memory = _ask("nvmlDeviceGetUUID", handle) or "", _memory(handle)
+    # A card whose memory is the host's, such as GB10, has no figures in NVML. CUDA still tells its size.
+    total = memory[0] if memory else driver.all_devices().get(uuid[4:])
+    return Card(uuid, _ask("nvmlDeviceGetName", handle), total)
 
 
 @cache
@@ -66,7 +72,7 @@ def _instances(handle: Any) -> list[Any]:
 
 
 def _handle(card: Card) -> Any:
-    return _ask("nvmlDeviceGetHandleByUUID", card.uuid) if _is_ready(os.getpid()) else None
+    return _ask("nvmlDeviceGetHandleByUUID", card.uuid.encode()) if _is_ready(os.getpid()) else None
 
 
 def free_bytes(card: Card) -> int | None:
@@ -75,8 +81,8 @@ def free_bytes(card: Card) -> int | None:
 
 
 def processes(card: Card) -> dict[int, int | None]:
-    """Bytes by process id. Windows, WSL and MIG may list a process without its bytes."""
+    """Bytes by process id. Windows, WSL and MIG list a process without its bytes, and some containers with 0."""
     if (handle := _handle(card)) is None:
         return {}
     kinds = ("nvmlDeviceGetGraphicsRunningProcesses", "nvmlDeviceGetComputeRunningProcesses")
-    return {entry.pid: entry.usedGpuMemory for kind in kinds for entry in _ask(kind, handle) or ()}
+    return {entry.pid: entry.usedGpuMemory or None for kind in kinds for entry in _ask(kind, handle) or ()}

@@ -2,11 +2,12 @@
 
 import json
 import os
+from collections.abc import Callable, Mapping
 
-from memkit.machine import cuda
+from memkit.machine import confinement, cuda
 from memkit.machine.nvml import Card
 from memkit.machine.state import process_wide
-from memkit.model import LimitError
+from memkit.model import Device, LimitError
 
 # Tells a spawned worker, which runs the program's first lines again, what its parent's devices= referred to.
 _CHOICE = "MEMKIT_DEVICES"
@@ -17,6 +18,8 @@ class Visibility:
         self._numbering = self._widest = self._left = os.environ.get(cuda.VISIBLE)
         self._inherited = os.environ.get(_CHOICE)
         self._frozen: list[Card] | None = None
+        self.granted: dict[int, str] | None = None
+        """The UUIDs of the only cards that this process may use, by the numbers that the user knows them by."""
 
     def _entries(self) -> dict[str, Card]:
         setting = os.environ.get(cuda.VISIBLE)
@@ -31,6 +34,36 @@ class Visibility:
     def current(self) -> list[Card]:
         """The cards as the frameworks number them."""
         return cuda.current_cards() if self._frozen is None else self._frozen
+
+    def given(self) -> dict[int, str]:
+        """The cards' UUIDs, by the numbers that the user knows them by."""
+        return self.granted or {number: card.uuid for number, card in enumerate(self.numbered())}
+
+    def device(self, index: int) -> Device:
+        """The card that the frameworks call ``index``, with the number that the user knows it by."""
+        cards = self.current()
+        if index >= len(cards):
+            return Device(kind="gpu", index=index)
+        card = cards[index]
+        number = next((number for number, uuid in self.given().items() if uuid == card.uuid and number != index), None)
+        return Device(kind="gpu", index=index, total_bytes=card.total_bytes, number=number)
+
+    def confine(self, granted: Mapping[int, str], warn: Callable[[str], None] = lambda sentence: None) -> None:
+        """From now on, keep the variable to these cards: UUIDs, by the numbers that the user knows them by."""
+
+        def replace(setting: str | None) -> str:
+            allowed = confinement.confined(setting, list((self.granted or {}).values()))
+            if setting not in (None, allowed):
+                warn(
+                    f"{cuda.VISIBLE}={setting} names a GPU that this job was not given, "
+                    f"so memkit has set it to {allowed}."
+                )
+            return allowed
+
+        if self.granted is None:
+            confinement.intercept(replace)
+        self.granted = {int(number): uuid for number, uuid in granted.items()}
+        os.environ[cuda.VISIBLE] = replace(os.environ.get(cuda.VISIBLE))
 
     def freeze(self) -> None:
         """A framework is starting. Ask the driver, which may have read the variable before its last change."""

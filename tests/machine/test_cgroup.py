@@ -30,6 +30,11 @@ def test_the_tightest_limit_above_the_process_counts(version_2):
     assert cgroup.read(version_2) == (4096, 1024, 2)
 
 
+def test_cache_that_the_kernel_can_take_back_is_not_counted_as_used(version_2, tmp_path):
+    lay_out(tmp_path, {"fs/job/memory.stat": "anon 24\nactive_file 100\ninactive_file 900\n"})
+    assert cgroup.read(version_2).used_bytes == 124
+
+
 def test_a_hybrid_host_keeps_memory_on_version_1(tmp_path):
     files = {
         "self/cgroup": "4:cpu,memory:/docker/abc\n0::/\n",
