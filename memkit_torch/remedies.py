@@ -2,8 +2,12 @@
 
 from collections.abc import Iterator
 
-from memkit.model import Remedy, format_size
-from memkit.plugins import Advice, Case
+from memkit.model import Allocator, Remedy, format_size
+from memkit.plugins import Advice, Case, imported
+from memkit_torch.usage import version
+
+# It also overrides PYTORCH_ALLOC_CONF, which counts only from 2.10, although 2.9's message names it.
+_READ_BY_EVERY_VERSION = "PYTORCH_CUDA_ALLOC_CONF"
 
 
 def advise(case: Case) -> Advice:
@@ -12,47 +16,85 @@ def advise(case: Case) -> Advice:
 
 def _about_the_hint(case: Case) -> Iterator[str]:
     pool = case.failure.allocator
-    if "hint" not in case.settings or "fragmentation" in (case.cause, *case.also):
-        return
-    if pool is None or pool.unused_bytes is None:
+    if pool is None or not pool.hinted or pool.unused_bytes is None or "fragmentation" in (case.cause, *case.also):
         return
     cached, hint = f"({format_size(pool.unused_bytes)} is cached)", "the allocator setting in PyTorch's hint"
-    if case.missing_bytes:
+    if case.missing_bytes or case.fitting_batch is not None or case.situation not in (None, "activations"):
         yield f"Fragmentation is not the cause {cached}, so {hint} will not cure it."
     else:
         yield f"Fragmentation is slight {cached}, so {hint} will not help unless the whole step very nearly fits."
 
 
 def _allocator(case: Case) -> Iterator[Remedy]:
-    settings = case.settings
-    variable = next((name for name in settings if name.startswith("PYTORCH_")), "PYTORCH_CUDA_ALLOC_CONF")
-    if "expandable_segments" in settings:
-        pass
-    elif "has_expandable_segments" in settings:
-        text = "Let the pool grow in place. Set this before Python starts, beside any options already in it."
-        yield Remedy("defragment", text, f"export {variable}=expandable_segments:True")
-    elif "has_max_split_size" in settings:
-        text = "Stop the allocator from splitting large blocks. Set this before Python starts."
-        yield Remedy("defragment", text, f"export {variable}=max_split_size_mb:128")
-    pool = case.failure.allocator
-    if pool and pool.limit_kind == "pool" and "memkit" not in settings:
+    pool = case.failure.allocator or Allocator()
+    yield from _against_fragments(case, pool)
+    if pool.limit_kind == "pool" and not pool.capped_by_memkit:
         text = "Raise the fraction given to set_per_process_memory_fraction or memkit.limit: the device has room."
         yield Remedy("raise_limit", text)
 
 
+def _against_fragments(case: Case, pool: Allocator) -> Iterator[Remedy]:
+    can_expand = "expandable_segments" in pool.supports and _has_virtual_memory(case, pool)
+    variable = pool.variable or _READ_BY_EVERY_VERSION
+    if variable == "PYTORCH_ALLOC_CONF" and case.trace.is_live and version() < (2, 10):
+        variable = _READ_BY_EVERY_VERSION
+    if "expandable_segments" in pool.settings and _has_virtual_memory(case, pool):
+        return
+    if can_expand:
+        text = "Let the pool grow in place. Set this before Python starts, beside any options already in it."
+        if variable != _READ_BY_EVERY_VERSION and not case.trace.is_live:
+            text += f" On PyTorch 2.9, name it {_READ_BY_EVERY_VERSION}."
+        yield Remedy("defragment", text, f"export {variable}=expandable_segments:True")
+    elif pool.supports:
+        text = "Stop the allocator from splitting large blocks. Set this before Python starts."
+        yield Remedy("defragment", text, f"export {variable}=max_split_size_mb:128")
+
+
+def _has_virtual_memory(case: Case, pool: Allocator) -> bool:
+    """Expandable segments do nothing on Windows, or on ROCm before 7. A message does not tell ROCm's version."""
+    if case.trace.system == "windows":
+        return False
+    if case.trace.is_live and (rocm := imported("torch").version.hip):
+        return int(rocm.partition(".")[0]) >= 7
+    return not (case.failure.message or "").startswith("HIP")
+
+
 def _training(case: Case) -> Iterator[Remedy]:
-    pool, device = case.failure.allocator, case.failure.device
-    kind = device.kind if device and device.kind and device.kind != "gpu" else "cuda"
+    pool = case.failure.allocator or Allocator()
     # torch.autocast came with 1.10, the first version whose message has a hint.
-    is_recent = pool is not None and (pool.name is not None or any(name.startswith("has_") for name in case.settings))
-    if is_recent:
-        yield Remedy("mixed_precision", "", f'with torch.autocast("{kind}"): loss = loss_function(batch)')
-        code = "x = torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)"
-        yield Remedy("checkpointing", "", code if "has_expandable_segments" in case.settings else None)
+    if pool.name or pool.supports:
+        yield _mixed_precision(case)
+    if "expandable_segments" in pool.supports:
+        text = "Recompute activations in the backward pass: in your forward, call each large block like this."
+        yield Remedy("checkpointing", text, "x = torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)")
     yield Remedy("lighter_optimizer", "", "optimizer = torch.optim.SGD(model.parameters(), lr=0.01)")
     yield Remedy("stream_data", "", "loader = torch.utils.data.DataLoader(dataset, batch_size=256)")
     yield Remedy("fix_leak", "", "losses.append(loss.item())")
     yield Remedy("spread_ranks", "", 'torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))')
+
+
+def _mixed_precision(case: Case) -> Remedy:
+    device = case.failure.device
+    kind = device.kind if device and device.kind and device.kind != "gpu" else "cuda"
+    if case.failure.phase not in ("train", None):
+        return Remedy("mixed_precision", "", f'with torch.autocast("{kind}"): outputs = model(batch)')
+    if has_bfloat16(case) is False:
+        code = (
+            'scaler = torch.amp.GradScaler("cuda")  # once, before the loop\n'
+            'with torch.autocast("cuda", torch.float16): loss = loss_function(batch)\n'
+            "scaler.scale(loss).backward(); scaler.step(optimizer); scaler.update()"
+        )
+        return Remedy("mixed_precision", "", code)
+    # bfloat16 has float32's range, so its gradients need no loss scaling.
+    return Remedy("mixed_precision", "", f'with torch.autocast("{kind}", torch.bfloat16): loss = loss_function(batch)')
+
+
+def has_bfloat16(case: Case) -> bool | None:
+    """Whether the card computes in bfloat16 itself, as NVIDIA's do from Ampere on. ``None``: it cannot be asked."""
+    cuda = imported("torch").cuda if case.trace.is_live else None
+    if cuda is None or not cuda.is_initialized():
+        return None
+    return bool(cuda.get_device_capability(case.failure.device.index if case.failure.device else None)[0] >= 8)
 
 
 def _host(case: Case) -> Iterator[Remedy]:

@@ -1,66 +1,89 @@
-"""Puts the facts, the matched and the remedies together."""
+"""Puts the facts, the cause, the situation and the remedies together."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from attrs import evolve
 
-from memkit.advice.remedies import STOCK_IDS, plan
+from memkit.advice import situations
+from memkit.advice.plans import OWN_SIZE
+from memkit.advice.ranking import ranked
 from memkit.advice.shapes import tensor_kind
 from memkit.causes.figures import Figures
 from memkit.causes.live_facts import LiveFacts
 from memkit.causes.rules import MatchedCause, judge
-from memkit.model import Device, Diagnosis, Failure, Origin, Remedy, format_size
-from memkit.plugins import Advice, AppliesLimits, Case, ComputesGradients, OffersRemedies
-from memkit.plugins._registry import capable, expect, guarded
-
-# What fits on one screen beside the evidence.
-_MOST_REMEDIES = 5
-_SET_A_CAP = ("leave_room", "share_device", "share_process")
+from memkit.diagnosis.consulting import ask_for_advice, with_workload
+from memkit.model import Device, Diagnosis, Failure, Origin, format_size
+from memkit.plugins import Case, Trace
+from memkit.reading.frames import frames_in
 
 
-def explain(failure: Failure, readers: Sequence[str], live_facts: LiveFacts, origin: Origin | None = None) -> Diagnosis:
-    """``readers`` are the backends whose formats read the failure."""
-    main, *others = judge(failure, live_facts)
-    also = tuple(matched.cause for matched in others)
-    figures = Figures(failure, live_facts)
-    case = Case(
-        failure=failure,
-        cause=main.cause,
-        also=also,
-        tensor_kind=tensor_kind(failure),
-        holders=live_facts.holders,
-        missing_bytes=figures.missing,
-    )
-    advice = list(_advice(case, readers))
-    evidence = [
-        *_assumptions(failure),
-        *main.evidence,
-        *(f"Also: {matched.reason}." for matched in others),
-        *([str(live_facts.growth)] if live_facts.growth and "leak" not in (main.cause, *also) else []),
-        *failure.notes,
-        *(sentence for one in advice for sentence in one.evidence),
-        *live_facts.notes,
-    ]
+def explain(
+    failure: Failure, readers: Sequence[str], live_facts: LiveFacts, origin: Origin | None = None, context: str = ""
+) -> Diagnosis:
+    """``readers`` are the backends whose formats read the failure, and ``context`` is the text around it."""
+    figures, causes = Figures(failure, live_facts), judge(failure, live_facts)
+    case = with_workload(_case(figures, causes, context))
+    case = evolve(case, fitting_batch=situations.fitting_batch(case))
+    account = situations.account_of(case, figures)
+    case = evolve(case, situation=account.situation if account else None)
+    if situations.cannot_fit(case):
+        causes = judge(failure, live_facts, ruled_out=("fragmentation",))
+        case = evolve(case, cause=causes[0].cause, also=tuple(matched.cause for matched in causes[1:]))
+    offers, plugins_evidence = ask_for_advice(case, readers)
+    headline, evidence = _reasons(causes, account.explanation if account else None)
+    if live_facts.growth and "leak" not in (case.cause, *case.also):
+        evidence.append(str(live_facts.growth))
+    evidence = [*_assumptions(failure), *evidence, *failure.notes, *plugins_evidence, *live_facts.notes]
     return Diagnosis(
-        cause=main.cause,
-        confidence="measured" if main.measured and failure.certain else "presumed",
-        summary=_summary(failure, main),
+        cause=case.cause,
+        situation=case.situation,
+        confidence="measured" if causes[0].measured and failure.certain else "presumed",
+        summary=_summary(failure, headline),
         evidence=tuple(dict.fromkeys(evidence)),
-        remedies=_ranked(_within_reach(plan(case, figures), failure.framework), advice),
+        remedies=ranked(case, figures, offers),
         holders=live_facts.holders,
-        failure=failure,
+        failure=case.failure,
         origin=origin,
     )
 
 
-def _summary(failure: Failure, matched: MatchedCause) -> str:
+def _case(figures: Figures, causes: Sequence[MatchedCause], context: str) -> Case:
+    frames = figures.live_facts.frames
+    return Case(
+        failure=figures.failure,
+        cause=causes[0].cause,
+        also=tuple(matched.cause for matched in causes[1:]),
+        tensor_kind=tensor_kind(figures.failure),
+        holders=figures.live_facts.holders,
+        missing_bytes=figures.missing,
+        capacity_bytes=figures.capacity,
+        trace=Trace(frames=frames or frames_in(context), text=context, is_live=bool(frames)),
+    )
+
+
+def _reasons(causes: Sequence[MatchedCause], explanation: str | None) -> tuple[str, list[str]]:
+    """The headline and the evidence. What the memory is leads where the job's size is the whole cause."""
+    main, *others = causes
+    reason = main.reason if main.measured or main.cause == "unknown" else f"presumably {main.reason}"
+    evidence = [*main.evidence, *(f"Also: {matched.reason}." for matched in others)]
+    if explanation and main.cause in ("working_set", "oversized_request"):
+        return explanation, [_sentence(reason), *evidence] if main.measured else evidence
+    if explanation and main.cause in OWN_SIZE:
+        evidence.append(_sentence(explanation))
+    return reason, evidence
+
+
+def _sentence(clause: str) -> str:
+    return f"{clause[0].upper()}{clause[1:]}."
+
+
+def _summary(failure: Failure, headline: str) -> str:
     places = {"device": str(failure.device or Device()), "host": "the host", "pinned": "the host", "shared": "the host"}
     place = places.get(failure.memory or "", "the job")
     state = "is" if failure.certain else "is probably"
     memory = {"pinned": "pinned memory", "shared": "shared memory"}.get(failure.memory or "", "memory")
-    hedge = "" if matched.measured or matched.cause == "unknown" else "presumably "
-    return f"{place[0].upper()}{place[1:]} {state} out of {memory}: {hedge}{matched.reason}."
+    return _sentence(f"{place} {state} out of {memory}: {headline}")
 
 
 def _assumptions(failure: Failure) -> Iterator[str]:
@@ -69,38 +92,3 @@ def _assumptions(failure: Failure) -> Iterator[str]:
         yield f"No type is stated: the tensor is {format_size(4 * math.prod(tensor.shape))} if it is float32."
     if not failure.certain:
         yield f'"{failure.message}" usually, but not always, means that memory ran out.'
-
-
-def _advice(case: Case, readers: Sequence[str]) -> Iterator[Advice]:
-    advisers = {backend.name: adviser for backend, adviser in capable(OffersRemedies)}
-    for name in dict.fromkeys([case.failure.framework or "", *readers]):
-        if name in advisers:
-            with guarded(name, "offer remedies"):
-                advice = expect(advisers[name].advise(case), Advice)
-                remedies = tuple(expect(remedy, Remedy) for remedy in advice.remedies)
-                yield Advice(remedies, tuple(expect(sentence, str) for sentence in advice.evidence))
-
-
-def _within_reach(remedies: list[Remedy], framework: str | None) -> list[Remedy]:
-    """Leave out what memkit cannot do for this framework."""
-
-    def lacks(capability: Callable[..., object]) -> bool:
-        return framework not in (None, *(backend.name for backend, _ in capable(capability)))
-
-    if lacks(ComputesGradients):
-        remedies = [remedy for remedy in remedies if remedy.id != "split_batch"]
-    if lacks(AppliesLimits):
-        remedies = [evolve(remedy, code=None) if remedy.id in _SET_A_CAP else remedy for remedy in remedies]
-    return remedies
-
-
-def _ranked(neutral: list[Remedy], advice: list[Advice]) -> tuple[Remedy, ...]:
-    offered: dict[str, Remedy] = {}
-    for remedy in (remedy for one in advice for remedy in one.remedies):
-        offered.setdefault(remedy.id, remedy)
-    ranked = {id_: remedy for id_, remedy in offered.items() if id_ not in STOCK_IDS}
-    for remedy in neutral:
-        own = offered.get(remedy.id, remedy)
-        # A backend that leaves the text empty keeps the neutral one, and with it the case's figures.
-        ranked.setdefault(remedy.id, evolve(own, text=own.text or remedy.text, code=own.code or remedy.code))
-    return tuple(ranked.values())[:_MOST_REMEDIES]

@@ -1,0 +1,45 @@
+"""Fits a remedy to the system and the program of the person who will paste it."""
+
+import re
+
+from attrs import evolve
+
+from memkit.advice.catalogue import CATALOGUE
+from memkit.model import Remedy
+from memkit.plugins import Case
+from memkit.plugins._registry import capable
+
+# Python before 3.10, as paths spell it.
+_OLD_PYTHON = re.compile(r"(?i)[/\\]py(?:thon)?(?:2\.?7|3\.?[0-9])(?!\d)")
+_EXPORT = re.compile(r"export (\w+)=(\S+)")
+_LINUX_ONLY = re.compile(r"\bdmesg\b|\bjournalctl\b")
+_CALLS_MEMKIT = re.compile(r"\bmemkit(?:\.\w+\(| run| estimate)")
+
+
+def fitted(remedy: Remedy, case: Case) -> Remedy | None:
+    """The remedy with code that can run there, without its code, or ``None`` if nothing is left of it."""
+    code = remedy.code or ""
+    if case.trace.system in ("windows", "mac"):
+        if _LINUX_ONLY.search(code):
+            return None
+        if variable := _EXPORT.fullmatch(code):
+            return evolve(remedy, code=_setting(variable[1], variable[2], case))
+    if not _CALLS_MEMKIT.search(code) or _memkit_can_act(remedy, case):
+        return remedy
+    entry = CATALOGUE.get(remedy.id)
+    return None if entry and entry.is_code_only else evolve(remedy, code=None)
+
+
+def _setting(name: str, value: str, case: Case) -> str:
+    if not case.workload.is_application:
+        return f'import os; os.environ["{name}"] = "{value}"  # on the first line of the program'
+    return f"set {name}={value}" if case.trace.system == "windows" else f"{name}={value} PROGRAM"
+
+
+def _memkit_can_act(remedy: Remedy, case: Case) -> bool:
+    if case.workload.is_application or case.workload.predates_memkit:
+        return False
+    if not case.trace.is_live and _OLD_PYTHON.search(case.trace.text):
+        return False
+    needs = CATALOGUE[remedy.id].code_needs if remedy.id in CATALOGUE else None
+    return not needs or case.failure.framework in (None, *(backend.name for backend, _ in capable(needs)))

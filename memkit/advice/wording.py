@@ -1,0 +1,153 @@
+"""Puts a case's figures into the catalogue's remedies."""
+
+import math
+from collections.abc import Callable
+
+from attrs import evolve
+
+from memkit.advice import signs
+from memkit.advice.catalogue import Entry
+from memkit.causes.figures import Figures
+from memkit.model import Remedy
+from memkit.model import format_size as size
+from memkit.model._diagnosis import breakdown
+from memkit.plugins import Case
+
+# Room for the part of the step that had not yet run.
+_HEADROOM = 1.1
+# The share of the device that a pool gives up to the libraries.
+_LIBRARIES_SHARE = 0.1
+
+
+def worded(entry: Entry, case: Case, figures: Figures) -> Remedy:
+    remedy = Remedy(entry.id, entry.text or "", entry.code)
+    return _WORDINGS[entry.id](remedy, case, figures) if entry.id in _WORDINGS else remedy
+
+
+def _smaller_batch(remedy: Remedy, case: Case, figures: Figures) -> Remedy:
+    batch, fitting, times = signs.rows(case), case.fitting_batch, signs.times_too_large(figures)
+    if batch and fitting:
+        text = f"Use a batch of {fitting}, down from {batch}: roughly {fitting / batch:.0%} of it fits the whole step."
+        return evolve(remedy, text=text, code=f"batch_size = {fitting}")
+    if times and signs.batch_explains_the_request(case, figures):
+        text = f"Make the batch or the input at least {times} times smaller; the rest of the step may need more."
+    elif case.workload.batch_size:
+        text = f"Use a batch below {batch}."
+    elif batch:
+        text = f"Use a batch below {batch}, the tensor's first dimension."
+    else:
+        text = remedy.text
+    if case.failure.phase == "generate":
+        text += " Shorter inputs and outputs help too."
+    if not case.trace.is_live or case.failure.libraries:
+        return evolve(remedy, text=text)
+    text += " To find the largest that fits, put one step in a function run_one_step(batch_size)."
+    return evolve(remedy, text=text, code="batch_size = memkit.find_batch_size(run_one_step)")
+
+
+def _split_batch(remedy: Remedy, case: Case, figures: Figures) -> Remedy:
+    if signs.may_be_training(case, figures):
+        hint = "" if case.failure.phase else " For inference, use memkit.chunked."
+        return evolve(remedy, text=remedy.text + hint)
+    call = "model.generate" if case.failure.phase == "generate" else "model"
+    return evolve(remedy, code=f"outputs = memkit.chunked({call})(batch)")
+
+
+def _smaller_input(remedy: Remedy, case: Case, figures: Figures) -> Remedy:
+    if signs.one_row_is_too_much(case, figures):
+        return remedy
+    return evolve(remedy, text="Shorten the sequences, or lower the resolution.")
+
+
+def _mixed_precision(remedy: Remedy, case: Case, figures: Figures) -> Remedy:
+    held = breakdown(case.holders)
+    if held.get("activations", 0) <= sum(held.values()) * signs.WORTH_SAVING:
+        return remedy
+    saving = size(held["activations"] // 2)
+    return evolve(remedy, text=f"Compute in 16 bits, which would save up to {saving} of activations.")
+
+
+def _lighter_optimizer(remedy: Remedy, case: Case, figures: Figures) -> Remedy:
+    footprint = case.workload.footprint
+    state = footprint.optimizer_bytes if footprint else breakdown(case.holders).get("optimizer")
+    return evolve(remedy, text=f"Use an optimizer with less state, to save up to {size(state)}.") if state else remedy
+
+
+def _drop_holder(remedy: Remedy, case: Case, figures: Figures) -> Remedy:
+    holder = signs.main_holder(case)
+    return evolve(remedy, text=f"Keep less in {holder.label}, which holds {size(holder.bytes)}.") if holder else remedy
+
+
+def _fix_leak(remedy: Remedy, case: Case, figures: Figures) -> Remedy:
+    growth, holder = figures.live_facts.growth, signs.main_holder(case)
+    if "leak" in (case.cause, *case.also) and growth and growth.holders:
+        return evolve(remedy, text=remedy.text.replace("tensors:", f"tensors in {growth.holders[0].name}:"))
+    if not holder or not signs.graphs_pile_up(case, figures):
+        return remedy
+    text = (
+        f"The graph behind {holder.label} goes through the weights about {figures.live_facts.forward_passes:.0f} "
+        "times. If those are finished steps, store plain numbers, or run them with gradients off."
+    )
+    return evolve(remedy, text=text)
+
+
+def _free_device(remedy: Remedy, case: Case, figures: Figures) -> Remedy:
+    if not (best := signs.roomier_device(figures)):
+        return remedy
+    text = f"Use {best}, which has {size(best.free_bytes or 0)} free. Put this before the first use of the GPU."
+    return evolve(remedy, text=text, code=f"memkit.limit(devices=[{best.index}])")
+
+
+def _limit_code(fraction: float, figures: Figures) -> str:
+    if figures.live_facts.launched:
+        return f"memkit run --fraction {fraction:g} -- python train.py"
+    return f"memkit.limit(fraction={fraction:g})"
+
+
+def _leave_room(remedy: Remedy, case: Case, figures: Figures) -> Remedy:
+    """The cap must lie below the pool that failed, which a framework's own ceiling may already have kept small."""
+    if not figures.total or not figures.held:
+        return remedy
+    fraction = math.floor(20 * (figures.held / figures.total - _LIBRARIES_SHARE)) / 20
+    return evolve(remedy, code=_limit_code(fraction, figures)) if fraction > 0 else remedy
+
+
+def _raise_limit(remedy: Remedy, case: Case, figures: Figures) -> Remedy:
+    if signs.only_the_ceiling_stops_it(case, figures):
+        return _raise_ceiling(remedy, case, figures)
+    if figures.pool.limit_kind != "pool":
+        return evolve(remedy, text="Shrink that one operation: use a smaller batch, input or block size.")
+    if not figures.total or not figures.cap:
+        return remedy
+    so_far = (figures.held or figures.cap) + (figures.request or figures.cap // 2)
+    needed = max(so_far, signs.needed_bytes(case, figures) or 0, figures.cap) * _HEADROOM
+    budget = figures.live_facts.budget_bytes
+    if budget is None:
+        return evolve(remedy, text=f"Raise the cap to {min(needed / figures.total, 1):.0%} of the device or more.")
+    fraction = min(math.ceil(20 * needed * budget / figures.cap / figures.total) / 20, 1)
+    split = ", or give this framework more of it with shares=" if budget > figures.cap * 1.01 else ""
+    return evolve(remedy, text=f"Raise the budget where you set it{split}.", code=_limit_code(fraction, figures))
+
+
+def _raise_ceiling(remedy: Remedy, case: Case, figures: Figures) -> Remedy:
+    needed, room = signs.needed_bytes(case, figures) or 0, signs.room_beyond_the_ceiling(figures)
+    fraction = math.floor(100 * room / (figures.total or room)) / 100
+    text = (
+        f"The framework stops at {size(figures.ceiling or 0)} by default, and the job needs at least {size(needed)}, "
+        "which the device has. Allow it more, before the first use of the GPU."
+    )
+    return evolve(remedy, text=text, code=_limit_code(fraction, figures))
+
+
+_WORDINGS: dict[str, Callable[[Remedy, Case, Figures], Remedy]] = {
+    "smaller_batch": _smaller_batch,
+    "split_batch": _split_batch,
+    "smaller_input": _smaller_input,
+    "mixed_precision": _mixed_precision,
+    "lighter_optimizer": _lighter_optimizer,
+    "drop_holder": _drop_holder,
+    "fix_leak": _fix_leak,
+    "free_device": _free_device,
+    "leave_room": _leave_room,
+    "raise_limit": _raise_limit,
+}

@@ -1,0 +1,54 @@
+"""Asks the plugins what the job was doing, and what they advise."""
+
+from collections.abc import Sequence
+
+import attrs
+from attrs import evolve
+
+from memkit.advice.ranking import Offer
+from memkit.model import Remedy
+from memkit.plugins import Advice, Case, OffersRemedies, RecognisesWorkloads, Workload
+from memkit.plugins._registry import capable, expect, guarded
+
+
+def with_workload(case: Case) -> Case:
+    """The case with all that the libraries, and after them the failure's framework, can tell."""
+    framework = case.failure.framework
+    plugins = sorted(capable(RecognisesWorkloads), key=lambda pair: pair[0].name == framework)
+    for backend, plugin in plugins:
+        with guarded(backend.name, "recognise the job"):
+            if workload := expect(plugin.recognise(case), Workload | None):
+                case = _including(case, workload, () if backend.name == framework else (backend.name,))
+    return case
+
+
+def _including(case: Case, workload: Workload, libraries: tuple[str, ...]) -> Case:
+    """An earlier answer stands, and a later one fills its gaps."""
+    known = attrs.asdict(case.workload, recurse=False, filter=lambda _, value: value is not None)
+    if case.workload.situation:
+        known["explanation"] = case.workload.explanation
+    workload, failure = evolve(workload, **known), case.failure
+    failure = evolve(
+        failure,
+        libraries=tuple(dict.fromkeys((*failure.libraries, *libraries))),
+        phase=workload.phase or failure.phase,
+        mixed_precision=failure.mixed_precision or workload.mixed_precision,
+        checkpointing=failure.checkpointing or workload.checkpointing,
+    )
+    return evolve(case, workload=workload, failure=failure)
+
+
+def ask_for_advice(case: Case, readers: Sequence[str]) -> tuple[list[Offer], list[str]]:
+    """The remedies and the evidence of the libraries, the framework and the backends that read the message."""
+    advisers = {backend.name: adviser for backend, adviser in capable(OffersRemedies)}
+    offers: list[Offer] = []
+    evidence: list[str] = []
+    for name in dict.fromkeys([*case.failure.libraries, case.failure.framework or "", *readers]):
+        if name not in advisers:
+            continue
+        with guarded(name, "offer remedies"):
+            advice = expect(advisers[name].advise(case), Advice)
+            knows_situations = isinstance(advisers[name], RecognisesWorkloads)
+            offers += [Offer(expect(remedy, Remedy), knows_situations) for remedy in advice.remedies]
+            evidence += [expect(sentence, str) for sentence in advice.evidence]
+    return offers, evidence

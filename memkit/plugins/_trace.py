@@ -1,0 +1,57 @@
+"""The frames of a failure, whether it was raised here or pasted."""
+
+import re
+import sys
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from attrs import field, frozen
+
+_WINDOWS = re.compile(r"\b[A-Za-z]:[\\/]\w|\\site-packages\\")
+_MAC = re.compile(r"(?<![\w:])/Users/|/opt/homebrew/|MPS backend|zsh: killed|Killed: 9")
+
+
+@frozen(kw_only=True, eq=False)
+class Frame:
+    """One call in a traceback."""
+
+    file: str
+    """With forward slashes on every system."""
+    function: str
+    """The bare name, without its class."""
+    source: str = ""
+    """The line that was running, where it is known."""
+    variables: Mapping[str, Any] = field(factory=dict, repr=False)
+    """The live local variables, which a pasted traceback lacks. Read them; never change or keep them."""
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.function}: {self.source}"
+
+
+@frozen(kw_only=True)
+class Trace:
+    """Where a failure happened."""
+
+    frames: tuple[Frame, ...] = ()
+    """Outermost first."""
+    text: str = ""
+    """The message with what stands around it in the log."""
+    is_live: bool = False
+    """Whether the failure happened in this process, so that the frames have their variables."""
+
+    @property
+    def system(self) -> Literal["linux", "windows", "mac"] | None:
+        """Where the job ran, as far as paths and wording show."""
+        if self.is_live:
+            return "windows" if sys.platform == "win32" else "mac" if sys.platform == "darwin" else "linux"
+        if _WINDOWS.search(self.text):
+            return "windows"
+        return "mac" if _MAC.search(self.text) else None
+
+    def find(self, pattern: str) -> Frame | None:
+        """The innermost frame in whose ``file:function: source`` the regular expression is found."""
+        return next((frame for frame in reversed(self.frames) if re.search(pattern, str(frame))), None)
+
+    def mentions(self, pattern: str) -> bool:
+        """Whether the regular expression is found in a frame or in the text."""
+        return self.find(pattern) is not None or re.search(pattern, self.text) is not None

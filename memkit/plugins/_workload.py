@@ -1,0 +1,67 @@
+"""What a job was doing when it failed, as its libraries and its framework tell it."""
+
+from typing import Any
+
+from attrs import field, frozen
+
+from memkit.model import Phase, Situation
+
+# No pool can use its last few per cent, and cuDNN wants a workspace.
+_USABLE = 0.95
+# Tensors of many sizes come and go within a step, and leave holes.
+_HOLES = 1.1
+
+
+@frozen(kw_only=True)
+class Footprint:
+    """What a whole step needs on the device, including what it had not yet allocated when it failed."""
+
+    weight_bytes: int
+    gradient_bytes: int = 0
+    optimizer_bytes: int = 0
+    other_bytes: int = 0
+    """What else stays on the device, such as a second model."""
+    update_bytes: int = 0
+    """What the optimizer borrows during its update, when the activations are gone."""
+    row_bytes: int | None = None
+    """What each row of the batch adds to the peak."""
+
+    @property
+    def fixed_bytes(self) -> int:
+        """The part that no batch size changes."""
+        return self.weight_bytes + self.gradient_bytes + self.optimizer_bytes + self.other_bytes
+
+    def fits(self, capacity: int, rows: int = 1) -> bool:
+        """Whether a step of this many rows fits a pool of ``capacity`` bytes, with room for the allocator's slack."""
+        passing = max(self.update_bytes, rows * (self.row_bytes or 0) * _HOLES)
+        return self.fixed_bytes + passing <= capacity * _USABLE
+
+    def most_rows(self, capacity: int) -> int | None:
+        """The largest batch that fits: 0 if none does, and ``None`` if a row's cost is unknown."""
+        if not self.fits(capacity):
+            return 0
+        return int((capacity * _USABLE - self.fixed_bytes) / (self.row_bytes * _HOLES)) if self.row_bytes else None
+
+
+@frozen(kw_only=True)
+class Workload:
+    """What one plugin can tell about the job. It leaves the rest as ``None``, for the others to fill."""
+
+    phase: Phase | None = None
+    situation: Situation | None = None
+    """Give one only where the frames or the figures show it."""
+    explanation: str | None = None
+    """The situation with its arithmetic. It completes "GPU 0 is out of memory: ..."."""
+    batch_size: int | None = None
+    mixed_precision: bool | None = None
+    checkpointing: bool | None = None
+    is_application: bool | None = None
+    """True for a program that people run rather than write, such as a server: they get no Python to paste."""
+    predates_memkit: bool | None = None
+    """True for a version so old that memkit cannot run beside it."""
+    footprint: Footprint | None = None
+    model: Any = field(default=None, eq=False, repr=False)
+    """The live model. With ``optimizer`` and ``inputs``, it lets the framework's backend work out the footprint."""
+    optimizer: Any = field(default=None, eq=False, repr=False)
+    inputs: Any = field(default=None, eq=False, repr=False)
+    """The keyword arguments of the model's call."""
