@@ -18,6 +18,7 @@ class TensorFlowBackend:
     apply_share = staticmethod(limits.apply_share)
 
     report_usage = staticmethod(usage.report_usage)
+    describe_pool = staticmethod(usage.describe_pool)
     reset_peaks = staticmethod(usage.reset_peaks)
     release = staticmethod(usage.release)
 

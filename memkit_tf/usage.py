@@ -4,6 +4,8 @@ import functools
 import os
 from typing import NamedTuple
 
+from attrs import evolve
+
 from memkit.model import Allocator, Device
 from memkit.plugins import Pool, imported
 from memkit_tf import internals, limits
@@ -33,16 +35,19 @@ def _growth_is_forced() -> bool:
 
 
 def _settings(grows: bool) -> tuple[str, ...]:
-    keras = imported("keras")
-    policy = keras.mixed_precision.global_policy().name if keras else ""
-    settings = {
-        "has_malloc_async": True,
-        "growth": grows,
-        "malloc_async": os.environ.get("TF_GPU_ALLOCATOR") == "cuda_malloc_async",
-        "mixed_precision": "16" in policy,
-        "recomputes": internals.has_compiled_with_xla(),
-    }
+    settings = {"growth": grows, "malloc_async": os.environ.get("TF_GPU_ALLOCATOR") == "cuda_malloc_async"}
     return tuple(name for name, is_on in settings.items() if is_on)
+
+
+def describe_pool(allocator: Allocator) -> Allocator:
+    keras = imported("keras")
+    is_mixed = keras is not None and "16" in keras.mixed_precision.global_policy().name
+    return evolve(
+        allocator,
+        supports=("malloc_async",),
+        recomputes=internals.has_compiled_with_xla(),
+        settings=(*allocator.settings, "mixed_precision") if is_mixed else allocator.settings,
+    )
 
 
 def report_usage() -> list[Pool]:

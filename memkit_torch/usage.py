@@ -23,14 +23,22 @@ def _was_used(stats: Any) -> bool:
     return bool(stats["reserved_bytes"]["all"]["peak"] or stats["reserved_bytes"]["all"]["allocated"])
 
 
+def version() -> tuple[int, ...]:
+    return tuple(map(int, imported("torch").__version__.split(".")[:2]))
+
+
+def _variable() -> str | None:
+    """The variable that the allocator has read, if it is set."""
+    if "PYTORCH_CUDA_ALLOC_CONF" in os.environ:  # it wholly overrides the other, even when it is empty
+        return "PYTORCH_CUDA_ALLOC_CONF"
+    return "PYTORCH_ALLOC_CONF" if "PYTORCH_ALLOC_CONF" in os.environ and version() >= (2, 10) else None
+
+
 def report_usage() -> list[Pool]:
     if not (cuda := _started_cuda()):
         return []
-    # The first of these wholly overrides the second, even when it is empty.
-    variable = next((name for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF") if name in os.environ), None)
-    settings = [variable] if variable else []
-    if variable and "expandable_segments:True" in os.environ[variable].replace(" ", ""):
-        settings.append("expandable_segments")
+    variable = _variable()
+    expands = variable is not None and "expandable_segments:True" in os.environ[variable].replace(" ", "")
     pools = []
     for index, stats in _statistics(cuda).items():
         cap = _cap(cuda, index)
@@ -40,7 +48,8 @@ def report_usage() -> list[Pool]:
             reserved_bytes=stats["reserved_bytes"]["all"]["current"],
             limit_bytes=cap,
             limit_kind=None if cap is None else "pool",
-            settings=tuple(settings),
+            settings=("expandable_segments",) if expands else (),
+            variable=variable,
         )
         pools.append(Pool(Device(kind="gpu", index=index), allocator))
     return pools

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from attrs import field, frozen
 
 from memkit.model import Allocator, Device, Growth, Holder
+from memkit.plugins import Frame
 
 
 @frozen(kw_only=True)
@@ -23,4 +24,6 @@ class LiveFacts:
     forward_passes: float | None = None
     """Roughly how many times the live graphs go through the model: 0.5 halfway through one forward pass."""
     growth: Growth | None = None
+    frames: tuple[Frame, ...] = ()
+    """The calls that led to the failure, with their variables."""
     notes: tuple[str, ...] = ()

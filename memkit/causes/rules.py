@@ -35,7 +35,9 @@ class MatchedCause(NamedTuple):
     evidence: tuple[str, ...] = ()
 
 
-def judge(failure: Failure, live_facts: LiveFacts = _NO_LIVE_FACTS) -> list[MatchedCause]:
+def judge(
+    failure: Failure, live_facts: LiveFacts = _NO_LIVE_FACTS, ruled_out: tuple[Cause, ...] = ()
+) -> list[MatchedCause]:
     """Every cause that holds, the one with the cheapest sufficient cure first. There is always one."""
     figures = Figures(failure, live_facts)
     if failure.memory in ("host", "pinned", "shared"):
@@ -43,7 +45,8 @@ def judge(failure: Failure, live_facts: LiveFacts = _NO_LIVE_FACTS) -> list[Matc
     rules = [_oversized, _leak, _limit, _contradiction]
     if not _contradiction(figures):  # these three explain a lack of room, which a contradiction denies
         rules += [_fragmentation, _other_framework, _unnamed_holder, _other_process]
-    return [matched for rule in (*rules, _outside) if (matched := rule(figures))] or [_working_set(figures)]
+    holding = [matched for rule in (*rules, _outside) if (matched := rule(figures))]
+    return [matched for matched in holding if matched.cause not in ruled_out] or [_working_set(figures)]
 
 
 def _host(figures: Figures) -> MatchedCause:

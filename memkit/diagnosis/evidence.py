@@ -9,6 +9,7 @@ from memkit.causes.figures import capacity
 from memkit.causes.live_facts import LiveFacts
 from memkit.inspection.growth import watched
 from memkit.inspection.holders import census, forward_passes, holders
+from memkit.inspection.stack import stack
 from memkit.inspection.usage import device_of, device_usage
 from memkit.limits.coordinator import coordinator
 from memkit.machine.host import host_usage, is_sibling
@@ -25,6 +26,11 @@ _SAME_CARD = 0.05
 
 def gather(error: BaseException, link: BaseException, failure: Failure) -> tuple[Failure, LiveFacts]:
     """``link`` is the exception in the chain of ``error`` that reported the failure. Its own figures always win."""
+    failure, live_facts = _measured(error, link, failure)
+    return failure, evolve(live_facts, frames=stack(exceptions.frames(link)))
+
+
+def _measured(error: BaseException, link: BaseException, failure: Failure) -> tuple[Failure, LiveFacts]:
     frames = [frame for one in (error, link) for frame, _ in exceptions.frames(one)]
     if failure.memory in ("host", "pinned", "shared"):
         held = holders(census(None, frames)) if failure.memory == "host" else ()

@@ -11,7 +11,9 @@ from memkit.machine import host, nvml
 from memkit.machine.nvml import Card
 from memkit.machine.visibility import visibility
 from memkit.model import Allocator, Device, DeviceUsage, LimitError, Process, Usage
+from memkit.plugins import DescribesPools
 from memkit.plugins._pools import measured_pools, own_candidates
+from memkit.plugins._registry import capable, expect, guarded
 
 
 def usage() -> Usage:
@@ -42,7 +44,10 @@ def device_usage() -> tuple[DeviceUsage, ...]:
             device=evolve(visibility().device(index), free_bytes=nvml.free_bytes(card)),
             name=card.name,
             processes=_processes(card, pools),
-            allocators={name: _with_cap(pool, coordinator().cap_of(name, index)) for name, pool in pools.items()},
+            allocators={
+                name: _with_cap(_described(name, pool), coordinator().cap_of(name, index))
+                for name, pool in pools.items()
+            },
         )
         for index, (card, pools) in enumerate(zip(cards, measured_pools(cards), strict=True))
     )
@@ -52,11 +57,19 @@ def device_of(card: Card, index: int) -> Device:
     return Device(kind="gpu", index=index, total_bytes=card.total_bytes, free_bytes=nvml.free_bytes(card))
 
 
+def _described(framework: str, pool: Allocator) -> Allocator:
+    for backend, describer in capable(DescribesPools):
+        if backend.name == framework:
+            with guarded(framework, "describe its pool"):
+                return expect(describer.describe_pool(pool), Allocator)
+    return pool
+
+
 def _with_cap(pool: Allocator, cap: int | None) -> Allocator:
     if cap is None:
         return pool
     limit = cap if pool.limit_bytes is None else pool.limit_bytes
-    return evolve(pool, limit_bytes=limit, limit_kind="pool", settings=(*pool.settings, "memkit"))
+    return evolve(pool, limit_bytes=limit, limit_kind="pool", capped_by_memkit=True)
 
 
 def _processes(card: Card, pools: Mapping[str, Allocator]) -> tuple[Process, ...]:

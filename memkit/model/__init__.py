@@ -1,8 +1,8 @@
 """The values that memkit, its backends and its users exchange. All are frozen; an unknown fact is ``None``."""
 
-from memkit.model._diagnosis import Category, Cause, Diagnosis, Holder, Origin, Remedy
+from memkit.model._diagnosis import Category, Cause, Diagnosis, Holder, Origin, Remedy, Situation
 from memkit.model._errors import LimitError, MemkitError, MemkitWarning
-from memkit.model._failure import Allocator, Device, Failure, Process, Tensor
+from memkit.model._failure import Allocator, Device, Failure, Phase, Process, Tensor
 from memkit.model._limits import Cap, Limits
 from memkit.model._sizes import format_size, parse_size
 from memkit.model._usage import BackendStatus, DeviceUsage, Growth, HostUsage, Release, Sample, Usage
@@ -25,10 +25,12 @@ __all__ = [
     "MemkitError",
     "MemkitWarning",
     "Origin",
+    "Phase",
     "Process",
     "Release",
     "Remedy",
     "Sample",
+    "Situation",
     "Tensor",
     "Usage",
     "format_size",

@@ -1,9 +1,9 @@
 """The answer to "what failed, why, and what do I do?"."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, TypeAlias
 
-from attrs import frozen
+from attrs import field, frozen
 
 from memkit.model._failure import Allocator, Failure, Tensor
 from memkit.model._sizes import format_size
@@ -23,6 +23,21 @@ Cause: TypeAlias = Literal[
     "shared_memory",
     "unknown",
 ]
+Situation: TypeAlias = Literal[
+    "weights",
+    "optimizer_state",
+    "activations",
+    "logits",
+    "attention_scores",
+    "kv_cache",
+    "gathered_outputs",
+    "gradients_on",
+    "long_batch",
+    "stale_memory",
+    "whole_dataset",
+    "checkpoint",
+    "pairwise",
+]
 Category: TypeAlias = Literal["parameters", "gradients", "optimizer", "activations", "other", "unattributed"]
 
 _HOLDERS_ON_SCREEN = 5
@@ -35,6 +50,8 @@ class Remedy(Value):
     id: str
     text: str
     code: str | None = None
+    arguments: Mapping[str, Mapping[str, str]] = field(factory=dict, hash=False)
+    """The same as ``code``, for programs: ``{call: {keyword: Python source}}``. Empty where the fix is no keyword."""
 
     def __str__(self) -> str:
         return page([self.text, *(self.code or "").splitlines()])
@@ -52,6 +69,8 @@ class Holder(Value):
     """The largest of its tensors."""
     location: str | None = None
     """The ``file:line`` at which the variable is first set."""
+    left_by: Literal["error", "model"] | None = None
+    """Set where it is not this run's: an earlier error's traceback keeps it, or it is an earlier trial's model."""
 
     @property
     def label(self) -> str:
@@ -81,6 +100,8 @@ class Diagnosis(Value):
 
     schema: int = 1
     cause: Cause
+    situation: Situation | None = None
+    """What the memory is, where something shows it. The cause says why it ran out."""
     confidence: Literal["measured", "presumed"]
     summary: str
     evidence: tuple[str, ...] = ()
@@ -107,9 +128,10 @@ class Diagnosis(Value):
         device, pool = failure.device, failure.allocator or Allocator()
         size = None if failure.requested_bytes is None else format_size(failure.requested_bytes)
         printed = f"printed {self.origin.mentions} times" if self.origin and self.origin.mentions > 1 else None
+        programs = failure.libraries or (failure.framework,)
         rows: dict[str, list[object]] = {
             "requested": [size, failure.tensor, size and pool.name and f"from {pool.name}"],
-            "where": [failure.framework, failure.location, failure.operation and f"in {failure.operation}"],
+            "where": [*programs, failure.phase, failure.location, failure.operation and f"in {failure.operation}"],
             "ranks": list(map(str, failure.ranks)),
             "log": [self.origin, printed] if self.origin and (self.origin.file or printed) else [],
         }

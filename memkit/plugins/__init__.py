@@ -22,7 +22,10 @@ from memkit.plugins._contract import (
 )
 from memkit.plugins._formats import Excerpt, Format, Role
 from memkit.plugins._helpers import has_cuda_context, imported, is_library_file, with_allocator
+from memkit.plugins._libraries import DescribesPools, RecognisesWorkloads, equal_pieces, keyword_remedy
+from memkit.plugins._trace import Frame, Trace
 from memkit.plugins._values import Advice, Case, Holding, Pool, Share
+from memkit.plugins._workload import Footprint, Workload
 
 __all__ = [
     "CONTRACT_VERSION",
@@ -31,9 +34,12 @@ __all__ = [
     "Backend",
     "Case",
     "ComputesGradients",
+    "DescribesPools",
     "Excerpt",
     "FindsDevices",
+    "Footprint",
     "Format",
+    "Frame",
     "GradientStep",
     "GuardsTrials",
     "Holding",
@@ -41,14 +47,19 @@ __all__ = [
     "OffersRemedies",
     "Pool",
     "ReadsMessages",
+    "RecognisesWorkloads",
     "Releases",
     "ReportsUsage",
     "ResetsPeaks",
     "Role",
     "Share",
     "SplitsBatches",
+    "Trace",
+    "Workload",
+    "equal_pieces",
     "has_cuda_context",
     "imported",
     "is_library_file",
+    "keyword_remedy",
     "with_allocator",
 ]

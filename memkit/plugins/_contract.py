@@ -5,6 +5,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from memkit.model import Device
 from memkit.plugins._formats import Format
+from memkit.plugins._libraries import DescribesPools, RecognisesWorkloads
 from memkit.plugins._values import Advice, Case, Holding, Pool, Share
 
 CONTRACT_VERSION = 1
@@ -174,10 +175,12 @@ class ComputesGradients(Protocol):
 
 CAPABILITIES: tuple[type, ...] = (
     ReadsMessages,
+    RecognisesWorkloads,
     OffersRemedies,
     AppliesLimits,
     FindsDevices,
     ReportsUsage,
+    DescribesPools,
     ResetsPeaks,
     GuardsTrials,
     ListsHolders,

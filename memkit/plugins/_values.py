@@ -2,9 +2,11 @@
 
 from typing import Literal, NamedTuple
 
-from attrs import frozen
+from attrs import field, frozen
 
-from memkit.model import Allocator, Category, Cause, Device, Failure, Holder, Remedy, Tensor
+from memkit.model import Allocator, Category, Cause, Device, Failure, Holder, Remedy, Situation, Tensor
+from memkit.plugins._trace import Trace
+from memkit.plugins._workload import Workload
 
 
 @frozen(kw_only=True)
@@ -20,6 +22,15 @@ class Case:
     holders: tuple[Holder, ...] = ()
     missing_bytes: int | None = None
     """By how much live tensors and the request pass what the pool could be, where figures show that they do."""
+    capacity_bytes: int | None = None
+    """The most that the pool could be."""
+    trace: Trace = field(factory=Trace)
+    workload: Workload = field(factory=Workload)
+    """What the libraries and the framework have told about the job."""
+    situation: Situation | None = None
+    """What the memory is. Like ``fitting_batch``, it is decided after ``recognise`` and before ``advise``."""
+    fitting_batch: int | None = None
+    """The largest batch whose whole step fits: 0 if none does, and ``None`` if that is not known."""
 
     @property
     def settings(self) -> tuple[str, ...]:

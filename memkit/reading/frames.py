@@ -25,7 +25,9 @@ def frames_in(text: str) -> tuple[Frame, ...]:
     matches = list(_FRAME.finditer(text))
     ends = [match.start() for match in matches[1:]] + [len(text)]
     return tuple(
-        Frame(file=match["file"].replace("\\", "/"), function=match["function"], source=_source(text[match.end() : end]))
+        Frame(
+            file=match["file"].replace("\\", "/"), function=match["function"], source=_source(text[match.end() : end])
+        )
         for match, end in zip(matches, ends, strict=False)
     )
 
