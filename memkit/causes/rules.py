@@ -42,6 +42,8 @@ def judge(
     figures = Figures(failure, live_facts)
     if failure.memory in ("host", "pinned", "shared"):
         return [matched for rule in (_leak, _host) if (matched := rule(figures))]
+    if starved := _starved(figures):
+        return [starved]
     rules = [_oversized, _leak, _limit, _contradiction]
     if not _contradiction(figures):  # these three explain a lack of room, which a contradiction denies
         rules += [_fragmentation, _other_framework, _unnamed_holder, _other_process]
@@ -58,6 +60,16 @@ def _host(figures: Figures) -> MatchedCause:
         return MatchedCause("host_memory", True, f"there was no page-locked RAM{asked}", (evidence,))
     limit = f" within its limit of {size(figures.pool.limit_bytes)}" if figures.pool.limit_bytes else ""
     return MatchedCause("host_memory", True, f"the process could not get RAM{asked}{limit}")
+
+
+def _starved(figures: Figures) -> MatchedCause | None:
+    """With a share of nothing, no size of the request or the pool explains anything."""
+    budget, neighbours = figures.live_facts.budget_bytes, figures.live_facts.neighbours
+    if figures.cap != 0 or not budget or not neighbours:
+        return None
+    reason = f"{' and '.join(neighbours)}, in this same process, has the whole budget of {size(budget)}"
+    evidence = "That leaves this framework nothing. Divide the budget in advance with shares=."
+    return MatchedCause("other_framework", True, reason, (evidence,))
 
 
 def _oversized(figures: Figures) -> MatchedCause | None:
@@ -118,6 +130,8 @@ def _cap_evidence(cap: int, figures: Figures) -> Iterator[str]:
     budget = figures.live_facts.budget_bytes
     if budget and budget > cap * 1.01:
         yield f"The cap is this framework's share of a budget of {size(budget)}."
+        if names := " and ".join(figures.live_facts.neighbours):
+            yield f"The rest went to {names}; shares= sets the split."
 
 
 def _contradiction(figures: Figures) -> MatchedCause | None:
