@@ -247,6 +247,12 @@ def test_cuda_visible_devices_is_read_at_the_first_call(machine):
     assert client("totals()") == [2000]
 
 
+def test_the_driver_may_refuse_to_count_cards_before_it_has_started(machine):
+    client = machine(1000, needs_init=True)()
+    assert client("cuda.cuDeviceGetCount(byref(c_int()))") == NOT_INITIALIZED
+    assert client("cuda.cuInit(0), totals()") == (OK, [1000])
+
+
 def test_a_fork_can_use_cuda_only_if_its_parent_has_not(machine):
     client = machine(1000)()
     assert client("in_fork(lambda: alloc(100))") == OK

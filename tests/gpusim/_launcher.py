@@ -12,8 +12,8 @@ import signal
 import subprocess
 import sys
 
-from gpusim._build import library, unavailable
 from gpusim._cards import CONTEXT_MIB, PIDS, PROCESS_BYTES, cards, check_sizes
+from memkit.simulator.build import library, unavailable
 
 # Exit statuses, as a shell reports them.
 CANNOT_START = 127
@@ -30,6 +30,7 @@ def main() -> int:
         "--memory-figures", action=argparse.BooleanOptionalAction, default=True, help="whether NVML has any"
     )
     parser.add_argument("--reserved-mib", type=_size, default=0, help="what the driver keeps for itself (%(default)s)")
+    parser.add_argument("--needs-init", action="store_true", help="refuse to count the cards before cuInit")
     parser.add_argument("--build", action="store_true", help="print the path of a built library, for GPUSIM_LIBRARY")
     parser.add_argument("command", nargs="*", help="the command to run, after `--`")
     arguments = parser.parse_args()

@@ -15,6 +15,9 @@ int card_of(int ordinal); /* NO_CARD if there is no such ordinal */
 int ordinal_of(int card); /* NO_ORDINAL if the card is hidden */
 int current_card(void);
 
+/* Whether any call has made the driver read CUDA_VISIBLE_DEVICES. */
+bool driver_has_started(void);
+
 /* What cuInit returns: OK, NO_DEVICE, or NOT_INITIALIZED after a fork. */
 int driver_status(void);
 

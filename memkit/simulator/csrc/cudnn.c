@@ -1,5 +1,5 @@
 /* cuDNN. A handle takes device memory outside the frameworks' allocators; the maths is skipped and needs no workspace.
-   The build defines CUDNN_VERSION as that of the installed library, which the frameworks check. */
+ */
 #include <stdlib.h>
 
 #include "handles.h"
@@ -9,6 +9,7 @@
 #include "status.h"
 
 enum {
+    CUDNN_VERSION = 99900, /* 9.99, since a framework refuses a minor version below the one that it was built with */
     CUDNN_NOT_SUPPORTED = 3000,
     CUDNN_INTERNAL_ERROR = 4000,
     CUDNN_HANDLE_BYTES = 8 * MIB,

@@ -1,7 +1,7 @@
 /* The parts of the driver API that other files build on.
 
    Throughout the simulator, a function declares its parameters only up to the last one that it uses, which the x86-64
-   calling convention allows. Functions defined nowhere get a generated stub: see _build.py. */
+   calling convention allows. Functions defined nowhere get a generated stub if functions.txt lists them. */
 #pragma once
 #include <stddef.h>
 #include <stdint.h>

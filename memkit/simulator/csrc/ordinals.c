@@ -15,6 +15,7 @@ __thread int current_ordinal;
 static pthread_once_t enumerated = PTHREAD_ONCE_INIT;
 static int visible[MAX_CARDS];
 static int count;
+static bool started;
 static bool forked;
 
 static void after_fork(void) {
@@ -47,6 +48,7 @@ int ordinal_of(int card) {
 
 /* Like the driver: read CUDA_VISIBLE_DEVICES once, at the first CUDA call, up to the first bad entry. */
 static void enumerate(void) {
+    started = true;
     if (card_count() == 0) {
         return;
     }
@@ -83,6 +85,10 @@ int card_of(int ordinal) {
 
 int current_card(void) {
     return card_of(current_ordinal);
+}
+
+bool driver_has_started(void) {
+    return started;
 }
 
 int driver_status(void) {
