@@ -156,7 +156,7 @@ FORMATS = (
         sample="the environment variable 'TF_GPU_ALLOCATOR=cuda_malloc_async' may improve the situation.",
         keywords="improve the sit",
         pattern=r"TF_GPU_ALLOCATOR=cuda_malloc_async' (?:will|may) improve the situation",
-        facts=Failure(allocator=Allocator(settings=("has_malloc_async",))),
+        facts=Failure(allocator=Allocator(supports=("malloc_async",))),
         reach=5_000_000,  # the dump follows, with a line for every chunk
     ),
     Format(

@@ -31,12 +31,10 @@ _STAGES = (
     ("weights", re.compile(r"in _apply(?!_)|in load_state_dict|in load_file|in from_pretrained|serialization\.py")),
     ("weights", re.compile(r"nn[/\\]modules[/\\]\w+\.py\", line \d+, in __init__")),
 )
-_SETTINGS = {
-    "expandable_segments": re.compile(r"expandable_segments:True(?!\s?to\s?avoid)"),
-    "mixed_precision": re.compile(r"autocast_mode\.py|grad_scaler\.py|in convert_to_fp32"),
-    "checkpointing": re.compile(r"utils[/\\]checkpoint\.py"),
-}
-_INFERENCE = re.compile(r"generation[/\\_]utils\.py|[/\\]vllm[/\\]|diffusers[/\\]pipelines")
+_EXPANDABLE_IS_ON = re.compile(r"expandable_segments:True(?!\s?to\s?avoid)")
+_MIXED_PRECISION = re.compile(r"autocast_mode\.py|grad_scaler\.py|in convert_to_fp32")
+_CHECKPOINTING = re.compile(r"utils[/\\]checkpoint\.py")
+_GENERATION = re.compile(r"generation[/\\_]utils\.py|[/\\]vllm[/\\]|diffusers[/\\]pipelines")
 
 
 def _caching_allocator(failure: Failure, excerpt: Excerpt) -> Failure | None:
@@ -51,24 +49,26 @@ def _caching_allocator(failure: Failure, excerpt: Excerpt) -> Failure | None:
         failure = evolve(failure, notes=("The message gives only a lower bound, so the size is probably garbage.",))
     kind = excerpt.fields.get("kind", "CUDA").upper()
     device = evolve(failure.device or Device(), kind="gpu" if kind in ("CUDA", "HIP") else kind.lower())
-    pool = evolve(pool, settings=_era(excerpt, kind))
+    pool = _of_its_era(pool, excerpt, kind)
     return _in_context(evolve(failure, device=device, allocator=pool, processes=_processes(excerpt, pool)), excerpt)
 
 
-def _era(excerpt: Excerpt, kind: str) -> tuple[str, ...]:
-    """Which knob against fragmentation this version has, and under which variable, as far as the message shows."""
+def _of_its_era(pool: Allocator, excerpt: Excerpt, kind: str) -> Allocator:
+    """Add this version's knob against fragmentation, and its variable, as far as the message shows them."""
     text = "".join(excerpt.text.split())
-    settings = re.findall(r"PYTORCH_(?:[A-Z]{3,4}_)?ALLOC_CONF", text)[:1]
-    settings = settings or ([f"PYTORCH_{kind}_ALLOC_CONF"] if kind in ("NPU", "HIP") else [])
+    if variable := re.search(r"PYTORCH_(?:[A-Z]{3,4}_)?ALLOC_CONF", text):
+        pool = evolve(pool, variable=variable[0])
+    elif kind in ("NPU", "HIP"):
+        pool = evolve(pool, variable=f"PYTORCH_{kind}_ALLOC_CONF")
     if "butunallocatedmemoryislarge" in text or "reservedmemoryis>" in text:
-        settings.append("hint")
+        pool = evolve(pool, hinted=True)
     elif kind == "CUDA" and "totalcapacityof" in text and re.search(r"but\s?unallocated\.(?!\s?I)", excerpt.text):
-        settings.append("expandable_segments")  # recent versions drop their hint once it is followed
+        pool = evolve(pool, settings=("expandable_segments",))  # recent versions drop their hint once it is followed
     if kind in ("CUDA", "HIP") and ("expandable_segments" in text or "totalcapacityof" in text):
-        settings.append("has_expandable_segments")
-    elif "max_split_size_mb" in text or "totalcapactyof" in text:
-        settings.append("has_max_split_size")
-    return tuple(settings)
+        return evolve(pool, supports=("expandable_segments",))
+    if "max_split_size_mb" in text or "totalcapactyof" in text:
+        return evolve(pool, supports=("max_split_size",))
+    return pool
 
 
 def _processes(excerpt: Excerpt, pool: Allocator) -> tuple[Process, ...]:
@@ -94,11 +94,16 @@ def _in_context(failure: Failure, excerpt: Excerpt) -> Failure:
     """Add what the frames above the message show."""
     frames = excerpt.traceback[-1500:]
     stage = next((name for name, pattern in _STAGES if pattern.search(frames)), None)
-    settings = [name for name, pattern in _SETTINGS.items() if pattern.search(excerpt.before)]
-    settings += ["inference"] if _INFERENCE.search(excerpt.traceback) else []
-    if settings:
-        failure = with_allocator(failure, settings=(*(failure.allocator or Allocator()).settings, *settings))
-    return evolve(failure, stage=stage) if stage else failure  # type: ignore[arg-type]
+    if _EXPANDABLE_IS_ON.search(excerpt.before):
+        settings = (failure.allocator or Allocator()).settings
+        failure = with_allocator(failure, settings=(*settings, "expandable_segments"))
+    return evolve(
+        failure,
+        stage=stage,  # type: ignore[arg-type]
+        phase="generate" if _GENERATION.search(excerpt.traceback) else None,
+        mixed_precision=True if _MIXED_PRECISION.search(excerpt.before) else None,
+        checkpointing=True if _CHECKPOINTING.search(excerpt.before) else None,
+    )
 
 
 def _async_allocator(failure: Failure, excerpt: Excerpt) -> Failure | None:

@@ -4,7 +4,7 @@ import re
 
 from attrs import evolve
 
-from memkit.model import Allocator, Failure, Remedy, format_size
+from memkit.model import Failure, Remedy, format_size
 from memkit.plugins import Advice, Case, Excerpt, Format, with_allocator
 
 
@@ -32,7 +32,7 @@ class OnnxRuntimeBackend:
                 Failed to allocate memory for requested buffer of size(?: {requested})?
                 |Available memory of {left} is smaller than requested bytes of {requested}
             """,
-            facts=Failure(framework="onnxruntime", allocator=Allocator(settings=("inference",))),
+            facts=Failure(framework="onnxruntime", phase="predict"),
             refine=_refine,
         ),
         Format(

@@ -1,12 +1,15 @@
 """``diagnose``, ``is_oom`` and ``scan``."""
 
 import os
+import sys
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import IO, Any, TypeAlias
 
 from memkit.causes.live_facts import LiveFacts
 from memkit.causes.rules import judge
 from memkit.diagnosis.explain import explain
+from memkit.machine import reserve
 from memkit.model import Diagnosis
 from memkit.plugins._registry import describe, registry, warn
 from memkit.reading import exceptions
@@ -19,36 +22,61 @@ NOTE_HEADING = "memkit's diagnosis:"
 """Marks a diagnosis that was added to an exception as a note."""
 
 _LONGEST_PATH = 4096
+_LAST_ERROR: Any = ...  # not None, which is more likely a caller's mistake
 
 
-def diagnose(source: "BaseException | Text") -> Diagnosis | None:
-    """Explain an out-of-memory failure, or return ``None`` if there is none.
+@reserve.lent()
+def diagnose(source: "BaseException | Text" = _LAST_ERROR) -> Diagnosis | None:
+    """Explain an out-of-memory failure.
 
-    ``source`` is an exception, the text itself, or the ``Path`` of a log. An exception raised in this process is
-    also judged by this machine's figures. Of several failures in a text, the first real one is explained.
+    :param source: an exception, the text itself, or the ``Path`` or open file of a log. Without it, the error that is
+        being handled, or else the last uncaught one, as in a notebook. An exception raised in this process is also
+        judged by this machine's figures.
+    :return: the diagnosis of the first real failure, or ``None`` if there is none.
+    :raises OSError: if a log cannot be opened. For an exception, nothing is ever raised.
+    :raises MemkitError: if a log is packed in a way that memkit cannot read.
+
+    >>> diagnose("MemoryError").cause
+    'host_memory'
     """
-    report_broken_plugins()
+    if source is _LAST_ERROR:
+        return _diagnose_last_error()
     if issubclass(type(source), BaseException):
         assert isinstance(source, BaseException)
         return _diagnose_exception(source)
+    report_broken_plugins()
     return next(diagnoses(_read(source)), None)
 
 
+@reserve.lent()
 def is_oom(exc: BaseException) -> bool:
-    """Whether ``diagnose`` would find a failure in this exception. It gathers no evidence."""
+    """Tell whether an exception, or one behind it, reports a lack of memory. No evidence is gathered.
+
+    :param exc: any exception.
+    :raises TypeError: if it is not an exception. Nothing else is ever raised.
+
+    >>> is_oom(MemoryError()), is_oom(KeyError("OOMKilled"))
+    (True, False)
+    """
     if not issubclass(type(exc), BaseException):
         raise TypeError(f"is_oom takes an exception, not {type(exc).__name__}; for text, use memkit.diagnose")
-    try:
+    with _warning_instead("could not read this exception"):
         return exceptions.find(exc) is not None
-    except Exception as error:
-        warn(f"memkit could not read this exception: {describe(error)}")
-        return False
+    return issubclass(type(exc), MemoryError)
 
 
 def scan(source: Text, *more: Text) -> Iterator[Diagnosis]:
-    """Each distinct failure in the texts, log files or open streams of one job, the first real one first.
+    """Explain each distinct failure of one job.
 
-    Repeats and ranks fold into one. If there are only warnings that the job survived, a ``MemkitWarning`` says so.
+    :param source: a text, or the ``Path`` or open file of a log.
+    :param more: the job's other logs.
+    :return: the diagnoses, the first real failure's first. Repeats and ranks fold into one. If there are only warnings
+        that the job survived, a ``MemkitWarning`` says so.
+    :raises OSError: if a log cannot be opened.
+    :raises MemkitError: if a log is packed in a way that memkit cannot read.
+
+    >>> [diagnosis.origin.mentions for diagnosis in scan("MemoryError", "MemoryError")]
+    [2]
     """
     report_broken_plugins()
     job = _read(source, *more)
@@ -64,8 +92,8 @@ def new_job() -> Job:
 
 def diagnoses(job: Job) -> Iterator[Diagnosis]:
     for position, logged in enumerate(job.failures()):
-        context = () if position else tuple(job.context())
-        yield explain(logged.failure, logged.backends, LiveFacts(notes=context), logged.origin)
+        remarks = () if position else tuple(job.remarks())
+        yield explain(logged.failure, logged.backends, LiveFacts(notes=remarks), logged.origin, logged.context)
 
 
 def _read(*sources: Any) -> Job:
@@ -86,25 +114,41 @@ def _read(*sources: Any) -> Job:
     return job
 
 
+def _diagnose_last_error() -> Diagnosis | None:
+    error = sys.exc_info()[1]
+    if error is None:
+        error = getattr(sys, "last_value", None)
+    if error is None:
+        warn("There has been no uncaught error to diagnose. Pass an exception, a text or a Path.")
+        return None
+    return _diagnose_exception(error)
+
+
 def _diagnose_exception(error: BaseException) -> Diagnosis | None:
-    """The caller's job is already failing, so nothing here may raise."""
-    try:
+    with _warning_instead("could not diagnose this exception"):
+        report_broken_plugins()
         found = exceptions.find(error)
         if found is None:
             return None
         link, logged = found
         failure, live_facts = logged.failure, LiveFacts()
-        try:
+        with _warning_instead("could not measure this process, and goes by the message alone"):
             if exceptions.is_from_this_process(link):
                 from memkit.diagnosis.evidence import gather
 
                 failure, live_facts = gather(error, link, failure)
-        except Exception as problem:
-            warn(f"memkit could not measure this process, and goes by the message alone: {describe(problem)}")
-        return explain(failure, logged.backends, live_facts)
+        return explain(failure, logged.backends, live_facts, context=logged.context)
+    return None
+
+
+@contextmanager
+def _warning_instead(what_happened: str) -> Iterator[None]:
+    """The caller's job is already failing, so nothing may raise, even when there is no memory left for a warning."""
+    try:
+        yield
     except Exception as problem:
-        warn(f"memkit could not diagnose this exception: {describe(problem)}")
-        return None
+        with suppress(Exception):
+            warn(f"memkit {what_happened}: {describe(problem)}")
 
 
 def report_broken_plugins() -> None:

@@ -1,6 +1,7 @@
 """Joins the several messages that one failure prints."""
 
 import math
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
@@ -19,6 +20,7 @@ _INTERLEAVED = 16
 # Allocators round a request up to 256 or 512 bytes, and messages round it to three digits.
 _ROUNDING_BYTES = 512
 _ROUNDING = 0.01
+_TRACEBACK = re.compile(r'Traceback \(most|\.py", line \d')
 
 
 class MessageGroup:
@@ -41,7 +43,8 @@ class MessageGroup:
             self._by_format[message.format.name], self._failure = message, None
         elif known.failure != message.failure or (message.frame and not known.frame):
             fuller = filled(known.failure, attrs.evolve(message.failure, notes=()))
-            self._by_format[message.format.name] = known._replace(failure=fuller, frame=known.frame or message.frame)
+            framed = message if message.frame and not known.frame else known
+            self._by_format[message.format.name] = framed._replace(failure=fuller, line=known.line)
             self._failure = None
 
     @property
@@ -70,6 +73,12 @@ class MessageGroup:
             ranks = {message.line.rank for message in ranked if message.line.rank is not None}
             self._failure = attrs.evolve(failure, location=location, ranks=failure.ranks or tuple(sorted(ranks)))
         return self._failure
+
+    @property
+    def context(self) -> str:
+        """The text around its best message, or around the best that has a traceback."""
+        contexts = [message.context for message in self.ranked]
+        return next((context for context in contexts if _TRACEBACK.search(context)), contexts[0])
 
     def lacks(self, format_name: str) -> bool:
         return format_name not in self._by_format

@@ -33,6 +33,8 @@ class LoggedFailure:
     """Those whose formats read it."""
     time: str | None
     certainty: Certainty
+    context: str
+    """The text around it."""
 
 
 class Job:
@@ -66,6 +68,7 @@ class Job:
             tuple(dict.fromkeys(message.backend for message in ranked)),
             group.first.line.time,
             _certainty(group),
+            group.context,
         )
         kind = (failure.framework, failure.memory, logged.certainty, self._cause_of(failure))
         request, place = (kind, failure.requested_bytes, failure.tensor), (kind, failure.location)
@@ -104,7 +107,7 @@ class Job:
         count = "1 memory warning" if self._warnings == 1 else f"{self._warnings} memory warnings"
         return f"The job survived {count} (first at {self._first_warning})."
 
-    def context(self) -> list[str]:
+    def remarks(self) -> list[str]:
         """Sentences that set the first failure apart from the rest of the log."""
         sentences = [warnings] if (warnings := self.warnings()) else []
         if self._aftermath:
@@ -127,6 +130,8 @@ def _absorb(known: LoggedFailure, repeat: LoggedFailure) -> None:
     ranks = tuple(sorted({*known.failure.ranks, *repeat.failure.ranks}))
     mentions = known.origin.mentions + repeat.origin.mentions
     location = known.failure.location or repeat.failure.location
+    if location and not known.failure.location:
+        known.context = repeat.context
     if known.time and repeat.time and repeat.time < known.time and repeat.origin.file != known.origin.file:
         known.failure, known.origin, known.time = repeat.failure, repeat.origin, repeat.time
     known.failure = evolve(known.failure, ranks=ranks, location=known.failure.location or location)

@@ -18,6 +18,9 @@ from memkit.reading.cleaning import Line, Passage, passages
 # The longest stretch that one message's details may cover: a list of some sixty processes.
 _MESSAGE_SPAN = 4000
 _MESSAGE_KEPT = 1000
+# Enough for the libraries to find their frames, progress bars and start-up lines in.
+_CONTEXT_BEFORE = 16_000
+_CONTEXT_AFTER = 3_000
 _FRAME = re.compile(r'File\s?"([^"]{1,500})",\s?line\s?(\d{1,7})|(Cell In ?\[\d{1,7}\]), line (\d{1,7})')
 # The source lines and the exception's name that stand between the last frame and the message.
 _FRAME_GAP = 1200
@@ -36,6 +39,8 @@ class Message(NamedTuple):
     frame: str | None
     """The last of the user's frames in the traceback above it."""
     survived: bool
+    context: str
+    """The message with the text around it."""
 
 
 class _Match(NamedTuple):
@@ -88,7 +93,9 @@ class _Reader:
                     last_error = match.end if match.format.role == "error" else last_error
                     if (line := self._passage.line_at(match.start)).owned:
                         frame = _user_frame(excerpt.traceback) if match.format.role == "error" else None
-                        yield Message(failure, match.format, match.backend, line, frame, self._survived(match))
+                        context = before[-_CONTEXT_BEFORE:] + excerpt.text[:_CONTEXT_AFTER]
+                        survived = self._survived(match)
+                        yield Message(failure, match.format, match.backend, line, frame, survived, context)
 
     def _matches(self, formats: list[tuple[str, Format]]) -> Iterator[_Match]:
         for backend, form in formats:

@@ -174,3 +174,28 @@ def test_a_subprocesss_captured_failure_is_read_without_this_machines_figures(te
     command = [sys.executable, "-c", "bytearray(1 << 60)"]
     diagnosis = memkit.diagnose(caught(lambda: subprocess.run(command, capture_output=True, check=True, text=text)))
     assert (diagnosis.cause, "This process" in str(diagnosis)) == ("host_memory", False)
+
+
+def test_with_no_argument_the_last_uncaught_error_is_diagnosed(cpu):
+    lines = "import memkit\nprint(memkit.diagnose())\nbytearray(1 << 60)\nprint(memkit.diagnose().cause)\n"
+    session = cpu.command(sys.executable, "-qi", stdin=lines)
+    assert session.stdout.split() == ["None", "host_memory"]
+    assert "no uncaught error" in session.stderr
+
+
+def test_with_no_argument_an_error_that_is_being_handled_comes_first(monkeypatch):
+    monkeypatch.setattr(sys, "last_value", ValueError(), raising=False)
+    try:
+        bytearray(1 << 60)
+    except MemoryError:
+        assert memkit.diagnose().cause == "host_memory"
+    assert memkit.diagnose() is None
+
+
+def test_nothing_is_raised_when_memkit_itself_has_no_memory(monkeypatch):
+    def exhausted(*arguments, **options):
+        raise MemoryError
+
+    monkeypatch.setattr("memkit.reading.exceptions.find", exhausted)
+    monkeypatch.setattr("warnings.warn", exhausted)
+    assert (memkit.diagnose(real_oom()), memkit.is_oom(real_oom()), memkit.is_oom(KeyError())) == (None, True, False)
