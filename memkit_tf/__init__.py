@@ -1,6 +1,6 @@
 """memkit's backend for TensorFlow. It imports without TensorFlow, and uses only the public plugin contract."""
 
-from memkit_tf import batches, gradients, holders, limits, messages, remedies, trials, usage
+from memkit_tf import batches, damage, gradients, holders, limits, messages, remedies, steps, trials, usage
 
 
 class TensorFlowBackend:
@@ -24,6 +24,9 @@ class TensorFlowBackend:
 
     holder_types = staticmethod(holders.holder_types)
     list_holdings = staticmethod(holders.list_holdings)
+
+    count_steps = staticmethod(steps.count_steps)
+    find_damage = staticmethod(damage.find_damage)
 
     is_array = staticmethod(batches.is_array)
     concatenate = staticmethod(batches.concatenate)

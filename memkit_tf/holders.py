@@ -76,12 +76,16 @@ def _variable(variable: Any, places: tuple[str, ...], category: Category, name: 
     for copy in getattr(variable, "values", None) or [variable]:  # one for each replica
         if hasattr(copy, "read_value_no_copy") and copy.device.endswith(places):
             try:
-                # A plain read copies a variable that has been updated sparsely.
-                with tf.device(copy.device):
-                    tensor = copy.read_value_no_copy()
+                tensor = value_of(copy)
             except (tf.errors.OpError, TypeError):  # it has no value, or belongs to a graph
                 continue
             yield from _buffer(tensor, places, category, name)
+
+
+def value_of(variable: Any) -> Any:
+    """A plain read would copy a variable that has been updated sparsely."""
+    with imported("tensorflow").device(variable.device):
+        return variable.read_value_no_copy()
 
 
 def _buffer(tensor: Any, places: tuple[str, ...], category: Category, name: str) -> tuple[Holding, ...]:

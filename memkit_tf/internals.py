@@ -4,6 +4,7 @@ import functools
 import glob
 import inspect
 import threading
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
@@ -13,6 +14,9 @@ from typing import Any
 from memkit.plugins import has_cuda_context, imported
 
 _NAMES_ITS_DRIVER_THREAD = (2, 22)
+
+# Where Keras 3 and Keras 2 define CallbackList. A hook on these runs in time whichever package is imported first.
+CALLBACK_LIST_MODULES = ("keras.src.callbacks.callback_list", "tf_keras.src.callbacks")
 
 _listing = threading.local()
 
@@ -157,6 +161,17 @@ def eager_tensor_type() -> Any:
 def unrecorded() -> Any:
     """A context in which no gradient tape sees, and so keeps, what is read."""
     return _private("eager.record").stop_recording()
+
+
+def inputs_of_failed_call(error: BaseException) -> list[Any]:
+    """What the function that failed was given, the handles of its variables included."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_name == "quick_execute"]
+    return list(frames[-1].f_locals.get("inputs", ())) if frames else []
+
+
+def handle_of(variable: Any) -> Any:
+    """``None`` for a distributed variable, whose copies have the handles."""
+    return vars(variable).get("_handle")
 
 
 def shape_and_type(tensor: Any) -> tuple[tuple[int, ...], int]:

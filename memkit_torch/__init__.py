@@ -1,6 +1,6 @@
 """memkit's backend for PyTorch. It imports without PyTorch, and uses only the public plugin contract."""
 
-from memkit_torch import batches, gradients, holders, limits, messages, remedies, usage
+from memkit_torch import batches, gradients, holders, limits, messages, remedies, steps, usage
 
 
 class TorchBackend:
@@ -24,6 +24,9 @@ class TorchBackend:
 
     holder_types = staticmethod(holders.holder_types)
     list_holdings = staticmethod(holders.list_holdings)
+
+    count_steps = staticmethod(steps.count_steps)
+    call_before_cleanup = staticmethod(steps.call_before_cleanup)
 
     is_array = staticmethod(batches.is_array)
     concatenate = staticmethod(batches.concatenate)

@@ -26,22 +26,26 @@ def list_holdings(value: Any, device: Device | None, seen: dict[int, object]) ->
         if isinstance(value, torch.Tensor):
             return list(_tensor(value, index, seen, issubclass(type(value), torch.nn.Parameter)))
         if isinstance(value, torch.optim.Optimizer):
-            state = (item for slots in list(value.state.values()) for item in slots.values())
+            # A wrapper has no state of its own, and answers for an optimizer that the scan finds anyway.
+            state = (item for slots in list(vars(value).get("state", {}).values()) for item in list(slots.values()))
             tensors = (item for item in state if isinstance(item, torch.Tensor))
             return [held for tensor in tensors for held in _storage(tensor, index, "optimizer", ".state")]
         return list(_module(value, index, seen))
 
 
 def _module(root: Any, index: int | None, seen: dict[int, object]) -> Iterator[Holding]:
-    if id(root) in seen or not internals.is_constructed(root):
-        return
-    for prefix, module in root.named_modules():
+    waiting = [(".", root)]
+    while waiting:
+        path, module = waiting.pop()
+        if id(module) in seen:
+            continue
         seen[id(module)] = module
-        path = f".{prefix}." if prefix else "."
-        for name, parameter in module.named_parameters(recurse=False):
+        parameters, buffers, children = internals.registered_members(module)
+        for name, parameter in parameters:
             yield from _tensor(parameter, index, seen, True, path + name)
-        for name, buffer in module.named_buffers(recurse=False):
+        for name, buffer in buffers:
             yield from _storage(buffer, index, "parameters", path + name)
+        waiting += [(f"{path}{name}.", child) for name, child in reversed(children)]
 
 
 def _tensor(
@@ -52,8 +56,8 @@ def _tensor(
     if node is not None:
         for saved in _saved_tensors(node, seen):
             yield from (held._replace(indirect=True) for held in _storage(saved, index, "activations", name))
-    elif tensor.requires_grad and tensor.grad is not None:
-        yield from _storage(tensor.grad, index, "gradients", name + ".grad")
+    elif tensor.requires_grad and (gradient := tensor.grad) is not None:
+        yield from _storage(gradient, index, "gradients", name + ".grad")
 
 
 def _storage(tensor: Any, index: int | None, category: Category, name: str) -> tuple[Holding, ...]:
@@ -81,6 +85,8 @@ def _saved_tensors(root: Any, seen: dict[int, object]) -> Iterator[Any]:
         node = waiting.pop()
         if node is None or id(node) in seen:
             continue
+        if internals.is_backward_running_elsewhere():
+            return  # it frees what the nodes saved, without the GIL and without a lock that Python could take
         seen[id(node)] = node
         waiting.extend(following for following, _ in node.next_functions)
         for name in internals.saved_tensor_names(node.__class__):

@@ -1,5 +1,6 @@
 """Every use of PyTorch's private API. The tests reach each one, so they fail when one moves."""
 
+import sys
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -78,9 +79,18 @@ def without_torch_function() -> Any:
     return imported("torch")._C.DisableTorchFunction()
 
 
-def is_constructed(module: Any) -> bool:
-    """False for a module whose constructor failed before it reached ``Module.__init__``."""
-    return "_modules" in vars(module)
+def registered_members(module: Any) -> list[list[tuple[str, Any]]]:
+    """A module's own parameters, buffers and children by name, whatever its class has overridden.
+
+    One whose constructor has not reached ``Module.__init__`` has none.
+    """
+    tables = (vars(module).get(name, {}) for name in ("_parameters", "_buffers", "_modules"))
+    return [[pair for pair in list(table.items()) if pair[1] is not None] for table in tables]
+
+
+def is_backward_running_elsewhere() -> bool:
+    """Whether a thread is waiting in the autograd engine."""
+    return any(frame.f_code.co_name == "_engine_run_backward" for frame in sys._current_frames().values())
 
 
 @cache

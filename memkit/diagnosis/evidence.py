@@ -2,17 +2,23 @@
 
 import math
 import os
+from itertools import takewhile
 
 from attrs import evolve
 
 from memkit.causes.figures import capacity
 from memkit.causes.live_facts import LiveFacts
+from memkit.inspection.census import census, forward_passes
+from memkit.inspection.damage import find_damage
 from memkit.inspection.growth import watched
-from memkit.inspection.holders import census, forward_passes, holders
+from memkit.inspection.holders import holders
+from memkit.inspection.locations import in_cell
+from memkit.inspection.notes import Notes
 from memkit.inspection.stack import stack
 from memkit.inspection.usage import device_of, device_usage
 from memkit.limits.coordinator import coordinator
 from memkit.machine.host import host_usage, is_sibling
+from memkit.machine.state import process_wide
 from memkit.machine.visibility import visibility
 from memkit.model import Allocator, Device, DeviceUsage, Failure, format_size
 from memkit.plugins import imported
@@ -22,16 +28,41 @@ from memkit.reading.grouping import filled
 
 # Messages round, and CUDA and NVML count the driver's reserve differently.
 _SAME_CARD = 0.05
+_FIGURES = ("memory", "device", "allocator", "processes", "damage")
+
+_preserved = process_wide(lambda: Notes[tuple[Failure, LiveFacts]]())
 
 
 def gather(error: BaseException, link: BaseException, failure: Failure) -> tuple[Failure, LiveFacts]:
     """``link`` is the exception in the chain of ``error`` that reported the failure. Its own figures always win."""
-    failure, live_facts = _measured(error, link, failure)
+    measured, live_facts = _preserved().of(link) or _measured(error, link, failure)
+    # An earlier measurement saw only the inner part of the traceback, so only its figures are taken.
+    failure = evolve(failure, location=_location(link, failure), **{name: getattr(measured, name) for name in _FIGURES})
     return failure, evolve(live_facts, frames=stack(exceptions.frames(link)))
 
 
+def preserve(error: BaseException) -> None:
+    """Measure now, for a diagnosis that will come only after the memory has changed."""
+    found = exceptions.find(error)
+    if not found:
+        return
+    link, finding = found
+    if exceptions.is_from_this_process(link) and not _preserved().of(link):
+        _preserved().keep(link, _measured(error, link, finding.failure))
+
+
+def _location(link: BaseException, failure: Failure) -> str | None:
+    """In a notebook, the cell's number in place of its made-up file name."""
+    for frame, line in exceptions.frames(link):
+        if failure.location == f"{frame.f_code.co_filename.replace(os.sep, '/')}:{line}":
+            return in_cell(frame.f_code.co_filename, line) or failure.location
+    return failure.location
+
+
 def _measured(error: BaseException, link: BaseException, failure: Failure) -> tuple[Failure, LiveFacts]:
-    frames = [frame for one in (error, link) for frame, _ in exceptions.frames(one)]
+    # What lies behind the link in the chain is an earlier error.
+    wrappers = takewhile(lambda one: one is not link, exceptions.chain(error))
+    frames = [frame for one in (*wrappers, link) for frame, _ in exceptions.frames(one)]
     if failure.memory in ("host", "pinned", "shared"):
         held = holders(census(None, frames)) if failure.memory == "host" else ()
         return failure, LiveFacts(
@@ -44,8 +75,13 @@ def _measured(error: BaseException, link: BaseException, failure: Failure) -> tu
     names = list(card.allocators)
     framework = failure.framework or (names[0] if len(names) == 1 else None)
     pool, index = card.allocators.get(framework or ""), card.device.index or 0
+    if pool and (damage := find_damage(link)):
+        # What the failure freed was live until then.
+        before = (pool.allocated_bytes or 0) + sum(holding.bytes for holding in damage.freed)
+        pool = evolve(pool, allocated_bytes=min(before, pool.peak_bytes or before))
+        failure = evolve(failure, damage=damage.text)
     failure, notes = _with_figures(failure, card, pool)
-    groups = census(card.device, frames, framework=framework) if pool else {}
+    groups = census(card.device, frames, framework=framework, live=pool.allocated_bytes) if pool else {}
     here, numbered = visibility().current()[index], visibility().numbered()
     return failure, LiveFacts(
         neighbours={name: other for name, other in card.allocators.items() if name != framework},
@@ -55,7 +91,7 @@ def _measured(error: BaseException, link: BaseException, failure: Failure) -> tu
         beside_own_ranks="LOCAL_RANK" in os.environ and any(is_sibling(one.pid) for one in card.processes if one.pid),
         holders=holders(groups, pool.allocated_bytes, failure) if pool else (),
         forward_passes=forward_passes(groups),
-        growth=watched().growth_before(link, frames, index),
+        growth=watched().growth_before(link, frames, index, (failure.allocator or Allocator()).allocated_bytes),
         notes=notes,
     )
 

@@ -5,16 +5,18 @@ from types import FrameType
 
 from attrs import evolve
 
-from memkit.inspection.holders import Census, census, holder_of
+from memkit.inspection.census import Census, census
+from memkit.inspection.holders import holder_of
 from memkit.inspection.timeline import Reading, Series, later_with_peak, trend
 from memkit.model import Device, Growth, Holder, Sample
 from memkit.model._sizes import MIB
 
 # A process's resident size creeps up by itself, as its heap and caches settle.
 _HOST_NOISE = 32 * MIB
+_HOST_EARLY_NOISE = 4 * MIB
 # With no holder to show for it, a few rising steps may be chance.
 _STEPS_WITHOUT_A_HOLDER = 10
-_FIRST_CENSUS_STEP = 3
+_FIRST_READINGS = 2
 # Allocators round even a scalar up to about this.
 _SMALLEST_BLOCK = 512
 
@@ -43,16 +45,28 @@ class Track:
         self.used = None  # it is read less often than the pools, and an old figure would contradict them
 
     def end_step(self, step: int, live: int) -> None:
-        points = self._readings.points
-        if self._baseline is None and step >= _FIRST_CENSUS_STEP and points and live > points[-1].live:
+        first = self._readings.points[_FIRST_READINGS - 1 : _FIRST_READINGS]
+        noise = 0 if self.device else _HOST_EARLY_NOISE
+        # A census takes time, so a run whose memory does not rise never has one.
+        if self._baseline is None and first and live > first[0].live + noise:
             self._baseline = census(self.device, named_only=True)
         self._readings.add(Reading(live, step))
 
-    def growth(self, frames: Sequence[FrameType] | None) -> Growth | None:
-        """Without ``frames``, as from the sampling thread, no holder is looked for."""
+    def start_loop(self) -> None:
+        """Judge growth afresh: another model's steps say nothing of this one's."""
+        self._readings, self._baseline = Series(min), None
+
+    def forget_steps(self) -> None:
+        self.start_loop()
+        self.samples.points = [evolve(sample, step=0) for sample in self.samples.points]
+
+    def growth(self, frames: Sequence[FrameType] | None, live: int | None = None) -> Growth | None:
+        """Without ``frames``, as from the sampling thread, no holder is looked for. ``live`` is a later reading."""
         found = trend(self._readings.points)
         if not found or (self.device is None and found.bytes_per_step * found.steps < _HOST_NOISE):
             return None
+        if live is not None and live < found.live - found.bytes_per_step * found.steps / 2:
+            return None  # it has been freed since the last step
         piled, swollen = ((), ()) if frames is None else self._grown(frames, found.bytes_per_step)
         is_leak = bool(piled) or (not swollen and found.steps >= _STEPS_WITHOUT_A_HOLDER)
         if not is_leak and found.steps < _STEPS_WITHOUT_A_HOLDER:

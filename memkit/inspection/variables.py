@@ -1,8 +1,6 @@
 """Walks from the variables that the user knows to the objects behind them, running none of the user's code."""
 
-import dis
 import inspect
-import os
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -10,6 +8,7 @@ from itertools import islice
 from types import CodeType, FrameType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
+from memkit.inspection.locations import Variable
 from memkit.plugins import is_library_file
 
 # These bound the walk's time. What lies beyond is still counted, but without a name.
@@ -18,33 +17,19 @@ MOST_OBJECTS = 500_000
 _MOST_ITEMS = 200_000
 # A larger dict is one holder, like a list.
 _KEYS_NAMED = 32
-_OPAQUE = (str, bytes, int, float, type(None), type, ModuleType, FunctionType, FrameType, CodeType)
+_OPAQUE = (str, bytes, int, float, type(None), FunctionType, FrameType, CodeType)
+_NAMESPACES = (type, ModuleType)
 # IPython's aliases of Out, and its history.
 _HIDDEN = frozenset({"_", "__", "___", "_oh", "_ih", "_dh", "In", "exit", "quit", "get_ipython"})
 
 
-class Variable(NamedTuple):
-    name: str
-    code: CodeType | None
+class Place(NamedTuple):
+    """How the user would reach an object."""
 
-    @property
-    def location(self) -> str | None:
-        """Where it is first set."""
-        if self.code is None:
-            return None
-        stores = (
-            op for op in dis.get_instructions(self.code) if op.opname.startswith("STORE") and _sets(op, self.name)
-        )
-        offset = next((op.offset for op in stores), None)
-        lines = (line for start, end, line in self.code.co_lines() if offset is not None and start <= offset < end)
-        line = next(lines, None)
-        if line is None and not self.code.co_flags & inspect.CO_OPTIMIZED:
-            return None  # set in another cell or file
-        return f"{os.path.basename(self.code.co_filename)}:{line or self.code.co_firstlineno}"
-
-
-def _sets(op: dis.Instruction, name: str) -> bool:
-    return op.opname != "STORE_ATTR" and name in (op.argval if isinstance(op.argval, tuple) else (op.argval,))
+    variable: Variable | None
+    path: str
+    is_item: bool = False
+    """It lies somewhere within a list or the like, whose path it shares."""
 
 
 def running_frames() -> list[FrameType]:
@@ -55,12 +40,16 @@ def running_frames() -> list[FrameType]:
     return frames[::-1]
 
 
+def is_function(frame: FrameType) -> bool:
+    return bool(frame.f_code.co_flags & inspect.CO_OPTIMIZED)
+
+
 def local_variables(frame: FrameType) -> dict[str, object]:
     snapshot = frame.f_locals
     variables = dict(snapshot)
     # Before 3.13 the frame keeps this copy, which would pin the tensors. Leave it if the program holds it too,
     # or a debugger, which writes it back.
-    is_copy = sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    is_copy = sys.version_info < (3, 13) and is_function(frame)
     if is_copy and not frame.f_trace and sys.getrefcount(snapshot) <= 3:
         code = frame.f_code
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
@@ -68,14 +57,14 @@ def local_variables(frame: FrameType) -> dict[str, object]:
     return variables
 
 
-def roots(frames: Iterable[FrameType], *, library: bool) -> list[tuple[Variable, object]]:
+def roots(frames: Iterable[FrameType], *, library: bool) -> list[tuple[Place, object]]:
     """The variables of the user's frames and modules, or else of the libraries' frames."""
     found: list[tuple[Variable, object]] = []
     namespaces: dict[int, tuple[dict[str, Any], CodeType | None]] = {}
     for frame in frames:
         if is_library_file(frame.f_code.co_filename) != library:
             continue
-        is_module = not frame.f_code.co_flags & inspect.CO_OPTIMIZED
+        is_module = not is_function(frame)
         if not is_module:
             found += [(Variable(name, frame.f_code), value) for name, value in local_variables(frame).items()]
         if not library and (is_module or id(frame.f_globals) not in namespaces):
@@ -83,40 +72,66 @@ def roots(frames: Iterable[FrameType], *, library: bool) -> list[tuple[Variable,
     if not library and (main := sys.modules.get("__main__")):
         namespaces.setdefault(id(vars(main)), (vars(main), None))
     module_level = [
-        (Variable(name, code), value)
-        for namespace, code in namespaces.values()
-        for name, value in list(namespace.items())
-        if name not in _HIDDEN and not name.startswith("__") and not name.lstrip("_").isdigit()
+        (Variable(name, code), value) for namespace, code in namespaces.values() for name, value in _named(namespace)
     ]
-    return module_level + found
+    return [(Place(variable, variable.name), value) for variable, value in module_level + found]
 
 
-def walk(
-    starts: Iterable[tuple[Variable, object]], visited: set[int], leaf: type
-) -> Iterator[tuple[Variable, str, object]]:
-    """Each reachable object under its shortest path. A list's items share its path, and a ``leaf`` is not opened."""
+def _named(namespace: Any) -> list[tuple[str, object]]:
+    return [
+        (name, value)
+        for name, value in namespace.copy().items()
+        if type(name) is str and name not in _HIDDEN and not name.startswith("__") and not name.lstrip("_").isdigit()
+    ]
+
+
+def walk(starts: Iterable[tuple[Place, object]], visited: set[int], leaf: type) -> Iterator[tuple[Place, object]]:
+    """Each reachable object under its shortest path. A ``leaf`` is not opened."""
+    # Each entry is all the values under one path, since a list may have a great many.
+    queue = deque((place, [value], 0) for place, value in starts)
+    queued = 0
     opaque: dict[int, bool] = {}
 
     def is_opaque(value: object) -> bool:
-        kind = id(type(value))
-        return opaque[kind] if kind in opaque else opaque.setdefault(kind, issubclass(type(value), _OPAQUE))
+        kind = type(value)
+        if issubclass(kind, _NAMESPACES):
+            return not _is_users(value)
+        if id(kind) not in opaque:
+            opaque[id(kind)] = issubclass(kind, _OPAQUE)
+            classes = filter(_is_users, _of_class(kind, "__mro__"))
+            queue.extend((Place(None, _of_class(one, "__name__")), [one], 0) for one in classes)
+        return opaque[id(kind)]
 
-    # Each entry is all the values under one path, since a list may have a great many.
-    queue = deque((variable, variable.name, [value], 0, False) for variable, value in starts)
-    queued = 0
     while queue and len(visited) < MOST_OBJECTS:
-        variable, path, values, depth, is_item = queue.popleft()
+        place, values, depth = queue.popleft()
         queued -= len(values)
         for value in values:
             is_leaf = type(value) is leaf
             if (identity := id(value)) in visited or (not is_leaf and is_opaque(value)):
                 continue
             visited.add(identity)
-            yield variable, path, value
+            yield place, value
             if not is_leaf and depth < DEEPEST and queued < MOST_OBJECTS and len(visited) < MOST_OBJECTS:
                 for step, children in _children(value):
                     queued += len(children)
-                    queue.append((variable, path if is_item else path + step, children, depth + 1, is_item or not step))
+                    below = place if place.is_item else Place(place.variable, place.path + step, not step)
+                    queue.append((below, children, depth + 1))
+
+
+def _of_class(kind: object, name: str) -> Any:
+    """One of a class's own attributes, whatever its metaclass would answer."""
+    return type.__dict__[name].__get__(kind)
+
+
+def _is_users(namespace: object) -> bool:
+    """Whether a class or a module is the user's own."""
+    if issubclass(type(namespace), type):
+        name = _of_class(namespace, "__dict__").get("__module__")
+        namespace = sys.modules.get(name) if type(name) is str else None
+    if type(namespace) is not ModuleType:
+        return False
+    file = vars(namespace).get("__file__")
+    return vars(namespace).get("__name__") == "__main__" or (type(file) is str and not is_library_file(file))
 
 
 def _is_name(key: object) -> bool:
@@ -127,6 +142,9 @@ def _is_name(key: object) -> bool:
 def _children(value: Any) -> list[tuple[str, list[object]]]:
     """Goes by ``type()`` and the base classes' own methods: ``isinstance`` raises on a dead weak proxy."""
     kind = type(value)
+    if issubclass(kind, _NAMESPACES):
+        namespace = _of_class(value, "__dict__") if issubclass(kind, type) else vars(value)
+        return [(f".{name}", [item]) for name, item in _named(namespace)]
     children: list[tuple[str, list[object]]] = []
     try:
         if issubclass(kind, dict):

@@ -68,7 +68,7 @@ class Holder(Value):
     tensor: Tensor | None = None
     """The largest of its tensors."""
     location: str | None = None
-    """The ``file:line`` at which the variable is first set."""
+    """The ``file:line``, or the notebook's cell and line, at which the variable is set."""
     left_by: Literal["error", "model"] | None = None
     """Set where it is not this run's: an earlier error's traceback keeps it, or it is an earlier trial's model."""
 
@@ -79,7 +79,8 @@ class Holder(Value):
 
     def __str__(self) -> str:
         detail = f"{self.count} tensors" if self.count and self.count > 1 else self.tensor
-        return f"{format_size(self.bytes):>9}  {self.label}  ({self.category}{f', {detail}' if detail else ''})"
+        kind = {"error": "an earlier error's frames", "model": "presumably an earlier trial", None: self.category}
+        return f"{format_size(self.bytes):>9}  {self.label}  ({kind[self.left_by]}{f', {detail}' if detail else ''})"
 
 
 @frozen(kw_only=True)
@@ -112,9 +113,9 @@ class Diagnosis(Value):
     origin: Origin | None = None
 
     def __str__(self) -> str:
-        lines = [*wrapped(self.summary, ""), "", *self._facts()]
+        lines = [*damage_lines(self.failure.damage), *wrapped(self.summary, ""), "", *self._facts()]
         for sentence in self.evidence:
-            lines += wrapped(sentence)
+            lines += [] if sentence == self.failure.damage else wrapped(sentence)
         if self.holders:
             lines += ["", *holder_lines(self.holders)]
         lines.append("")
@@ -151,6 +152,10 @@ def breakdown(holders: Sequence[Holder]) -> dict[Category, int]:
     for holder in holders:
         totals[holder.category] = totals.get(holder.category, 0) + holder.bytes
     return dict(sorted(totals.items(), key=lambda item: -item[1]))
+
+
+def damage_lines(damage: str | None) -> list[str]:
+    return [*wrapped(damage, ""), ""] if damage else []
 
 
 def holder_lines(holders: Sequence[Holder]) -> list[str]:

@@ -174,6 +174,8 @@ class Failure(Value):
     allocator: Allocator | None = None
     notes: tuple[str, ...] = ()
     """Further facts, as sentences."""
+    damage: str | None = None
+    """What the failure has destroyed, such as a model's weights. It is printed before anything else."""
     libraries: tuple[str, ...] = ()
     """The libraries that were running, such as ``"transformers"``."""
     phase: Phase | None = None

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from attrs import field, frozen
 
-from memkit.model._diagnosis import Holder, holder_lines
+from memkit.model._diagnosis import Holder, damage_lines, holder_lines
 from memkit.model._failure import Allocator, Device, Process
 from memkit.model._sizes import format_size
 from memkit.model._text import bar, page, wrapped
@@ -119,13 +119,15 @@ class Release(Value):
     live_bytes: int | None = None
     holders: tuple[Holder, ...] = ()
     notes: tuple[str, ...] = ()
+    damage: str | None = None
+    """What a failure has destroyed, such as a model's weights. It is also the first of the notes."""
 
     def __str__(self) -> str:
         figures = {"Freed": self.freed_bytes, "returned to the driver": self.returned_bytes, "live": self.live_bytes}
         known = "; ".join(f"{label} {format_size(size)}" for label, size in figures.items() if size is not None)
-        lines = [known + "."] if known else []
+        lines = [*damage_lines(self.damage), *([known + "."] if known else [])]
         lines += holder_lines(self.holders) if self.holders else []
-        return page([*lines, *(line for note in self.notes for line in wrapped(note, ""))])
+        return page([*lines, *(line for note in self.notes if note != self.damage for line in wrapped(note, ""))])
 
 
 @frozen(kw_only=True)

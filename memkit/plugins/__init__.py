@@ -21,8 +21,10 @@ from memkit.plugins._contract import (
     SplitsBatches,
 )
 from memkit.plugins._formats import Excerpt, Format, Role
-from memkit.plugins._helpers import has_cuda_context, imported, is_library_file, with_allocator
+from memkit.plugins._helpers import has_cuda_context, imported, is_library_file, when_imported, with_allocator
 from memkit.plugins._libraries import DescribesPools, RecognisesWorkloads, equal_pieces, keyword_remedy
+from memkit.plugins._objects import live_instances
+from memkit.plugins._observing import AnnouncesCleanup, CountsSteps, Damage, FindsDamage
 from memkit.plugins._trace import Frame, Trace
 from memkit.plugins._values import Advice, Case, Holding, Pool, Share
 from memkit.plugins._workload import Footprint, Workload
@@ -30,12 +32,16 @@ from memkit.plugins._workload import Footprint, Workload
 __all__ = [
     "CONTRACT_VERSION",
     "Advice",
+    "AnnouncesCleanup",
     "AppliesLimits",
     "Backend",
     "Case",
     "ComputesGradients",
+    "CountsSteps",
+    "Damage",
     "DescribesPools",
     "Excerpt",
+    "FindsDamage",
     "FindsDevices",
     "Footprint",
     "Format",
@@ -61,5 +67,7 @@ __all__ = [
     "imported",
     "is_library_file",
     "keyword_remedy",
+    "live_instances",
+    "when_imported",
     "with_allocator",
 ]

@@ -6,6 +6,7 @@ from typing import Any, Protocol, runtime_checkable
 from memkit.model import Device
 from memkit.plugins._formats import Format
 from memkit.plugins._libraries import DescribesPools, RecognisesWorkloads
+from memkit.plugins._observing import AnnouncesCleanup, CountsSteps, FindsDamage
 from memkit.plugins._values import Advice, Case, Holding, Pool, Share
 
 CONTRACT_VERSION = 1
@@ -187,4 +188,7 @@ CAPABILITIES: tuple[type, ...] = (
     Releases,
     SplitsBatches,
     ComputesGradients,
+    CountsSteps,
+    AnnouncesCleanup,
+    FindsDamage,
 )

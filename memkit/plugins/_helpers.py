@@ -3,12 +3,13 @@
 import os
 import re
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 from attrs import evolve
 
-from memkit.model import Allocator, Failure
+from memkit.model import Allocator, Failure, MemkitWarning
 
 _LIBRARY = re.compile(r"(?:site|dist)-packages|[/\\]lib(?:64)?[/\\]python\d|\\[Ll]ib\\|^<frozen|^<eval_with_key")
 _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__))
@@ -33,6 +34,19 @@ def after_import(module: str, callback: Callable[[], None]) -> None:
         callback()
 
     wrapt.register_post_import_hook(finished, module)
+
+
+def when_imported(module: str, callback: Callable[[Any], object]) -> None:
+    """Call back with the module, now or once it is imported. If the callback fails, the import still succeeds."""
+    import wrapt
+
+    def call(found: object) -> None:
+        try:
+            callback(found)
+        except Exception as error:
+            warnings.warn(f"memkit could not attach to {module}: {error!r}", MemkitWarning, stacklevel=1)
+
+    wrapt.register_post_import_hook(call, module)
 
 
 def has_cuda_context(index: int) -> bool:

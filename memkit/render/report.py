@@ -24,6 +24,8 @@ class Report(Value):
     diagnosis: Diagnosis | None = None
     finished: bool = True
     """False for a report written while the run went on, which is all that a killed run leaves."""
+    notes: tuple[str, ...] = ()
+    """A sentence on each pool that was seen above its cap."""
 
     @property
     def leak(self) -> Growth | None:
@@ -46,7 +48,7 @@ class Report(Value):
         return "No steady growth was seen." if self.steps else "No steps were marked, so growth was not judged."
 
     def __str__(self) -> str:
-        lines = [self.summary, *wrapped(self.verdict, "")]
+        lines = [self.summary, *(line for text in (*self.notes, self.verdict) for line in wrapped(text, ""))]
         if self.diagnosis:
             return f"{page(lines)}\n\n{self.diagnosis}"
         return page([*lines, *(holder_lines(self.holders) if self.holders else ())])

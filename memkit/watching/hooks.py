@@ -7,22 +7,33 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from memkit.machine import reserve
+from memkit.machine.state import process_wide
 from memkit.model import Diagnosis
 
 observers: list[Callable[[BaseException, Diagnosis], None]] = []
 """Told of each failure that was explained."""
 
-_installed = False
-
 
 def install() -> None:
-    """Print a diagnosis after the traceback of any uncaught out-of-memory error. Earlier hooks still run."""
-    global _installed
+    """Print a diagnosis after the traceback of any uncaught out-of-memory error.
+
+    It covers the main thread, other threads, ``multiprocessing`` workers and notebook cells. Earlier hooks still run,
+    and a second call changes nothing. Where a library empties the device before it lets the error through, as
+    Lightning does, the figures are taken before that.
+
+    Example::
+
+        memkit.install()
+        trainer.fit(model)
+    """
     if (ipython := sys.modules.get("IPython")) and (shell := ipython.get_ipython()):
         _cover_cells(shell)
-    if _installed:
-        return
-    _installed = True
+    _cover_process()
+
+
+@process_wide
+def _cover_process() -> None:
     earlier, earlier_for_threads = sys.excepthook, threading.excepthook
 
     def excepthook(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
@@ -41,6 +52,27 @@ def install() -> None:
     import wrapt
 
     wrapt.register_post_import_hook(_cover_workers, "multiprocessing.process")
+    cover_cleanups()
+
+
+@process_wide
+def cover_cleanups() -> None:
+    """From now on, measure a failure before a library clears up after it."""
+    from memkit.plugins import AnnouncesCleanup
+    from memkit.plugins._registry import capable, guarded
+
+    for backend, announcer in capable(AnnouncesCleanup):
+        with guarded(backend.name, "announce its clean-up"):
+            announcer.call_before_cleanup(_measure_now)
+
+
+def _measure_now(error: BaseException | None) -> None:
+    if not isinstance(error, Exception):
+        return
+    with suppress(Exception), reserve.lent():  # the user's error is on its way, and nothing may take its place
+        from memkit.diagnosis.evidence import preserve
+
+        preserve(error)
 
 
 def _cover_workers(module: Any) -> None:
@@ -75,8 +107,18 @@ def load_ipython_extension(shell: Any) -> None:
 
 
 def _cover_cells(shell: Any) -> None:
-    if _after_cell not in shell.events.callbacks["post_run_cell"]:
-        shell.events.register("post_run_cell", _after_cell)
+    if _after_cell in shell.events.callbacks["post_run_cell"]:
+        return
+    shell.events.register("post_run_cell", _after_cell)
+    show_traceback = shell.showtraceback
+
+    @functools.wraps(show_traceback)
+    def measure_and_show(*args: Any, **kwargs: Any) -> Any:
+        """Showing an error drops the one before it, whose frames may be what filled the device."""
+        _measure_now(sys.exc_info()[1])
+        return show_traceback(*args, **kwargs)
+
+    shell.showtraceback = measure_and_show
 
 
 def _after_cell(result: Any) -> None:
@@ -87,7 +129,7 @@ def _after_cell(result: Any) -> None:
 def explain_uncaught(error: BaseException | None) -> bool:
     if not isinstance(error, Exception):
         return False
-    with suppress(Exception):  # a closed stderr, or an interpreter that is shutting down
+    with suppress(Exception), reserve.lent():  # a closed stderr, or an interpreter that is shutting down
         from memkit.diagnosis.api import NOTE_HEADING, diagnose
         from memkit.render.terminal import show
 

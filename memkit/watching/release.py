@@ -3,40 +3,51 @@
 import gc
 import sys
 
-from memkit.inspection.holders import census, holders
-from memkit.model import Device, Release
-from memkit.plugins import imported
+from memkit.diagnosis.api import is_oom
+from memkit.inspection.census import census
+from memkit.inspection.damage import find_damage
+from memkit.inspection.holders import holders
+from memkit.inspection.locations import notebook
+from memkit.model import Device, Holder, Release
+from memkit.plugins import Damage, live_instances
 from memkit.plugins._pools import release_caches, reported_pools
 from memkit.reading import exceptions
 
 _LAST_ERROR = ("last_exc", "last_value", "last_traceback", "last_type")
 
 
-def release() -> Release:
-    """Free what the last failure's dead frames, garbage cycles and caches still hold, and say what holds the rest.
+def release(outputs: bool = False) -> Release:
+    """Free what failures' finished frames, garbage cycles and caches still hold, and say what holds the rest.
 
-    Variables of yours are left alone. Post-mortem debugging of that failure is no longer possible afterwards.
+    The frames are those of the last error and of any out-of-memory error that is still kept, so post-mortem debugging
+    of these is no longer possible afterwards. Variables of yours are left alone.
+
+    :param outputs: In IPython, also empty ``Out``, ``_`` and ``_3``, which keep every value that a cell has shown.
+    :return: What was freed, what is still live and who holds it. Its ``damage`` tells of a model that is now unusable.
+
+    Example::
+
+        print(memkit.release())
     """
     before = _totals()
-    _forget_last_errors()
+    damage = _forget_errors()
+    if outputs:
+        _forget_outputs()
     gc.collect()
-    notes = release_caches()
+    notes = [*([damage.text] if damage else []), *release_caches()]
     after = _totals()
     freed, returned = (
         None if old is None or new is None else max(old - new, 0) for old, new in zip(before, after, strict=True)
     )
-    held = [
-        holder
-        for index, pools in reported_pools().items()
-        for holder in holders(
-            census(Device(kind="gpu", index=index)), sum(p.allocated_bytes or 0 for p in pools.values())
-        )
-    ]
     if before[0] is None:
         notes.append("No framework reports memory on a GPU. Dead frames and garbage cycles were cleared.")
-    held.sort(key=lambda holder: -holder.bytes)
     return Release(
-        freed_bytes=freed, returned_bytes=returned, live_bytes=after[0], holders=tuple(held), notes=tuple(notes)
+        freed_bytes=freed,
+        returned_bytes=returned,
+        live_bytes=after[0],
+        holders=_holders(damage),
+        notes=tuple(notes),
+        damage=damage.text if damage else None,
     )
 
 
@@ -46,11 +57,33 @@ def _totals() -> tuple[int | None, int | None]:
     return sum(live) if live else None, sum(pool.reserved_bytes or 0 for pool in pools) if pools else None
 
 
-def _forget_last_errors() -> None:
-    errors = [sys.exc_info()[1], *(vars(sys).pop(name, None) for name in _LAST_ERROR)]
-    if (ipython := imported("IPython")) and (shell := ipython.get_ipython()):
-        errors.append(getattr(shell.last_execution_result, "error_in_exec", None))
+def _holders(damage: Damage | None) -> tuple[Holder, ...]:
+    freed = [holding.address for holding in damage.freed] if damage else []
+    found: list[Holder] = []
+    for index, pools in reported_pools().items():
+        live = sum(pool.allocated_bytes or 0 for pool in pools.values())
+        found += holders(census(Device(kind="gpu", index=index), live=live, freed=freed), live)
+    return tuple(sorted(found, key=lambda holder: -holder.bytes))
+
+
+def _forget_errors() -> Damage | None:
+    """Damage is looked for first: only the frames can show some of it, and dropping a damaged model can be fatal."""
+    last = [sys.exc_info()[1], *(vars(sys).pop(name, None) for name in _LAST_ERROR)]
+    if shell := notebook():
+        last.append(getattr(shell.last_execution_result, "error_in_exec", None))
         shell.InteractiveTB.tb = None
-    for error in errors:
+    failures = [error for error in live_instances(Exception) if exceptions.frames(error) and is_oom(error)]
+    damages = [find_damage(error) for error in failures] or [find_damage(None)]
+    for error in (*last, *failures):
         if isinstance(error, BaseException):
             exceptions.clear_frames(error)
+    return damages[-1]
+
+
+def _forget_outputs() -> None:
+    if not (shell := notebook()):
+        return
+    if shell.displayhook.do_full_cache:
+        shell.displayhook.flush()
+    if shell.last_execution_result:
+        shell.last_execution_result.result = None

@@ -1,0 +1,44 @@
+"""Earlier errors that are still kept, and the variables that their frames keep alive."""
+
+import inspect
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from types import FrameType, TracebackType
+
+from memkit.inspection.variables import Place, is_function, local_variables
+
+ERROR_TYPES = (BaseException, TracebackType)
+
+# These may be only suspended, and so still in use.
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_UNNAMED = Place(None, "an earlier error")
+
+
+def variables_of_earlier_errors(
+    named: Iterable[tuple[Place, object]], unnamed: Iterable[object], failed: Sequence[FrameType]
+) -> Iterator[tuple[Place, object]]:
+    """The locals of finished frames, each under the name of what keeps its error. ``failed`` are not earlier."""
+    passed = {id(frame) for start in (*sys._current_frames().values(), *failed) for frame in _with_callers(start)}
+    last = Place(None, "the last error (sys.last_value)"), getattr(sys, "last_value", None)
+    for place, error in (*named, last, *((_UNNAMED, error) for error in unnamed)):
+        for frame in _new_frames(error, passed):
+            if is_function(frame) and not frame.f_code.co_flags & _RESUMABLE:
+                yield from ((place._replace(is_item=True), value) for value in local_variables(frame).values())
+
+
+def _with_callers(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def _new_frames(error: object, passed: set[int]) -> Iterator[FrameType]:
+    step = BaseException.__dict__["__traceback__"].__get__(error) if issubclass(type(error), BaseException) else error
+    while type(step) is TracebackType and id(step) not in passed:
+        passed.add(id(step))
+        for frame in _with_callers(step.tb_frame):  # a finished frame keeps those that called it
+            if id(frame) in passed:
+                break
+            passed.add(id(frame))
+            yield frame
+        step = step.tb_next

@@ -1,0 +1,24 @@
+"""Keeps what was measured at a failure, since its error may be diagnosed only later."""
+
+import os
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+# The exception gets a mark, since keeping the exception itself would keep its frames and their tensors.
+_MARK = "_memkit_mark"
+# Enough for the failures of a sweep that diagnoses them at its end.
+_MOST_FAILURES = 64
+
+
+class Notes(Generic[T]):
+    def __init__(self) -> None:
+        self._by_mark: dict[str, T] = {}
+
+    def keep(self, error: BaseException, note: T) -> None:
+        self._by_mark[vars(error).setdefault(_MARK, os.urandom(8).hex())] = note
+        for mark in list(self._by_mark)[:-_MOST_FAILURES]:
+            self._by_mark.pop(mark, None)
+
+    def of(self, error: BaseException) -> T | None:
+        return self._by_mark.get(vars(error).get(_MARK, ""))
