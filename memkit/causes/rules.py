@@ -63,12 +63,18 @@ def _host(figures: Figures) -> MatchedCause:
 
 
 def _starved(figures: Figures) -> MatchedCause | None:
-    """With a share of nothing, no size of the request or the pool explains anything."""
-    budget, neighbours = figures.live_facts.budget_bytes, figures.live_facts.neighbours
-    if figures.cap != 0 or not budget or not neighbours:
+    """A framework that came after another had taken the whole budget has only what that one has not yet used."""
+    budget = figures.live_facts.budget_bytes
+    if not budget or figures.cap is None:
         return None
-    reason = f"{' and '.join(neighbours)}, in this same process, has the whole budget of {size(budget)}"
-    evidence = "That leaves this framework nothing. Divide the budget in advance with shares=."
+    neighbours = figures.live_facts.neighbours.items()
+    takers = [name for name, pool in neighbours if (pool.limit_bytes or 0) > budget * 0.99]
+    would_fit_alone = figures.missing and (figures.need or 0) <= budget
+    if not takers or not (figures.cap == 0 or would_fit_alone):
+        return None
+    reason = f"{' and '.join(takers)}, in this same process, has the whole budget of {size(budget)}"
+    left = size(figures.cap) if figures.cap else "nothing"
+    evidence = f"That leaves {left} for this framework. Divide the budget in advance with shares=."
     return MatchedCause("other_framework", True, reason, (evidence,))
 
 
