@@ -29,6 +29,11 @@ def read(process: Path = Path("/proc/self")) -> Cgroup:
     return Cgroup(limit, _used(folder), int(kills) if kills else None)
 
 
+def kills_all(process: Path = Path("/proc/self")) -> bool:
+    """Whether an OOM kill ends every process of the container, as it does from Kubernetes 1.28."""
+    return any(_number(folder, "memory.oom.group") == 1 for folder in _folders(process))
+
+
 def _used(folder: Path) -> int | None:
     """The usage counts the page cache, whose inactive part the kernel takes back before it kills."""
     usage = _number(folder, "memory.current", "memory.usage_in_bytes")
