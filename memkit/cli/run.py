@@ -1,6 +1,16 @@
 """Run a command with a cap on each Python process under it, and explain its out-of-memory failures."""
 
 import argparse
+import os
+import signal
+import sys
+import warnings
+from contextlib import suppress
+
+from memkit.render.terminal import complain, show
+
+# What a shell gives for a command that it cannot find, and for one that it cannot run.
+_NOT_FOUND, _NOT_RUNNABLE = 127, 126
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,11 +41,41 @@ def _shares(text: str) -> dict[str, float]:
 
 
 def execute(options: argparse.Namespace) -> int:
-    from memkit.launch.launcher import launch
-    from memkit.model import MemkitError
+    from memkit.launch.launcher import CannotStart, launch
+    from memkit.model import MemkitError, MemkitWarning
 
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
     if not command:
         raise MemkitError("give the command to run, as in: memkit run --fraction 0.5 -- python train.py")
-    cap = {"fraction": options.fraction, "max_memory": options.max_memory, "shares": options.shares}
-    return launch(command, cap | {"grow": not options.no_grow}, options.devices, options.report)
+    given = {"fraction": options.fraction, "max_memory": options.max_memory, "shares": options.shares}
+    limit = {name: value for name, value in given.items() if value is not None}
+    if options.no_grow:
+        limit["grow"] = False
+    warnings.simplefilter("always", MemkitWarning)  # PYTHONWARNINGS is meant for the command
+    try:
+        status, (diagnosis, remark) = launch(command, limit, options.devices, options.report)
+    except CannotStart as error:
+        complain(str(error))
+        return _NOT_FOUND if isinstance(error.__cause__, FileNotFoundError) else _NOT_RUNNABLE
+    with suppress(OSError):  # nobody reads any more, and the command's status matters more
+        if diagnosis:
+            print(file=sys.stderr)
+        if remark:
+            complain(remark)
+        if diagnosis:
+            show(diagnosis, sys.stderr)
+    return _end_like(status)
+
+
+def _end_like(status: int) -> int:
+    """Die of the signal that the command died of, so that the caller sees the same status."""
+    if status >= 0 or sys.platform == "win32":
+        return status
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the command's core file is the one worth keeping
+    if -status != signal.SIGKILL:
+        signal.signal(-status, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
+    os.kill(os.getpid(), -status)
+    return 128 - status

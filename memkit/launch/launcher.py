@@ -1,90 +1,147 @@
-"""Starts the command, stays out of its way, and speaks only when it has died of a lack of memory."""
+"""Starts the command under its limits, stays out of its way, and finds out why it ended."""
 
 import os
-import signal
-import sys
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from memkit.launch.monitor import Monitor
-from memkit.limits.budget import make_budget
+import attrs
+
+from memkit.launch import monitor
+from memkit.launch.settings import AGENT, Settings
+from memkit.limits.budget import Budget, make_budget
+from memkit.machine import nvml
 from memkit.machine.visibility import Visibility
-from memkit.model import Diagnosis
+from memkit.model import Diagnosis, MemkitError
 from memkit.plugins import AppliesLimits
-from memkit.plugins._registry import capable
-from memkit.processes.agents import isolating_flag, with_agent
+from memkit.plugins._registry import capable, warn
+from memkit.processes.agents import isolating_flag, settings_of, with_agent
 from memkit.processes.child import Child
 from memkit.processes.messages import Mailbox, new_mailbox
-from memkit.processes.postmortem import Postmortem
+from memkit.processes.postmortem import Ending, Postmortem
 from memkit.render.files import check_writable, replace_file
-from memkit.render.terminal import complain, show
 
 _POLL_SECONDS = 0.5
+# While the container is about to be killed, the report is written this often.
+_REPORT_SECONDS = 15
 
 
-def launch(command: Sequence[str], cap: dict[str, Any], devices: list[int] | None, report: str | None) -> int:
-    budget = make_budget(**cap, devices=devices, known=[backend.name for backend, _ in capable(AppliesLimits)])
+class CannotStart(MemkitError):
+    """The command cannot be run. The cause is the ``OSError``."""
+
+
+class Outcome(NamedTuple):
+    status: int
+    """Negative for a signal."""
+    ending: Ending
+    """What is left to say: the agents have printed what they could explain."""
+
+
+def launch(command: Sequence[str], limit: dict[str, Any], devices: Any, report: str | None) -> Outcome:
+    """Run the command to its end. ``limit`` has the arguments of ``memkit.limit`` that the user gave.
+
+    What the user should know meanwhile comes as warnings.
+    """
     page = check_writable(report) if report else None
     visibility = Visibility()
-    wants_cap = any(cap[name] is not None for name in ("fraction", "max_memory", "shares")) or not cap["grow"]
-    if cards := visibility.numbered():
-        budget.check_against(cards)
-        visibility.show(visibility.setting_for(budget.devices))
-    elif wants_cap:
-        complain("no NVIDIA GPU is visible, so there is none to cap.")
+    numbers = _budget(limit, devices).devices
+    cards = visibility.numbered()
+    if cards:
+        _budget(limit, devices).check_against(cards)
+        visibility.show(visibility.setting_for(numbers))
+    else:
+        _warn_of_no_cards(limit, devices)
+    granted = {number: cards[number].uuid for number in numbers} if cards and numbers else None
+    settings = Settings(limit=limit, granted=granted, report=bool(page))
+    if outer := settings_of(AGENT):
+        settings = settings.inside(Settings(**outer), visibility.current())
+    return _run(command, settings, page)
+
+
+def _budget(limit: dict[str, Any], devices: Any) -> Budget:
+    names = [backend.name for backend, _ in capable(AppliesLimits)]
+    arguments = {"fraction": None, "max_memory": None, "shares": None, "grow": True} | limit
+    return make_budget(**arguments, devices=devices, known=names)
+
+
+def _warn_of_no_cards(limit: dict[str, Any], devices: Any) -> None:
+    if nvml.cards():
+        if limit or devices:
+            warn("no GPU is visible, so there is none to cap.")
+        return
+    if limit:
+        warn("no NVIDIA GPU was found. The cap applies only if a framework finds another kind, such as AMD's.")
+    if devices:
+        warn("--devices has no effect: it hides only NVIDIA GPUs. For another kind, use that platform's own variable.")
+
+
+def _run(command: Sequence[str], settings: Settings, page: Path | None) -> Outcome:
     if flag := isolating_flag(command):
-        complain(f"{command[0]} runs without a cap: under {flag} it ignores PYTHONPATH, through which memkit gets in.")
+        warn(f"{command[0]} runs without a cap: under {flag} it ignores PYTHONPATH, through which memkit gets in.")
     with new_mailbox() as mailbox:
-        settings = {"folder": mailbox.folder, "limit": cap if wants_cap else None, "report": bool(page)}
-        environment = with_agent(os.environ, "memkit.launch.agent", settings)
-        monitor, postmortem = Monitor(mailbox, wants_cap and not flag), Postmortem()
+        own = attrs.evolve(settings, mailboxes=[*settings.mailboxes, mailbox.folder])
+        job = _Job(mailbox, page, expects_agents=bool(settings.limit) and not flag)
         try:
-            child = Child(command, environment, stands_in=True)
+            child = Child(command, with_agent(os.environ, AGENT, attrs.asdict(own)), stands_in=True)
         except OSError as error:
             hint = ". Put python before it." if command[0].endswith(".py") and os.path.isfile(command[0]) else ""
-            complain(f"cannot run {command[0]}: {error.strerror}{hint}")
-            return 127 if isinstance(error, FileNotFoundError) else 126
+            raise CannotStart(f"cannot run {command[0]}: {error.strerror}{hint}") from error
         while (status := child.wait(_POLL_SECONDS)) is None:
-            monitor.look(child.pid)
-            postmortem.look(child.pid)
-        diagnosis = next(iter(mailbox.read("explained", Diagnosis)), None)
-        if not diagnosis:
-            diagnosis, remark = postmortem.explain(status, child.last_words())
-            if remark:
-                complain(remark)
-            if diagnosis:
-                print(file=sys.stderr)
-                show(diagnosis, sys.stderr)
-        if page:
-            _write_report(page, mailbox, diagnosis)
-    return _end_like(status)
+            job.look(child.pid)
+        ending = job.finish(status, child.last_words())
+    if ending.diagnosis:
+        for folder in settings.mailboxes:  # or an outer launcher would explain it again
+            Mailbox(folder).leave("explained", ending.diagnosis)
+    return Outcome(status, ending)
 
 
-def _write_report(page: Path, mailbox: Mailbox, diagnosis: Diagnosis | None) -> None:
-    from attrs import evolve
+class _Job:
+    def __init__(self, mailbox: Mailbox, page: Path | None, expects_agents: bool) -> None:
+        self._mailbox, self._page, self._expects_agents = mailbox, page, expects_agents
+        self._postmortem = Postmortem()
+        self._said: set[str] = set()
+        self._report_due = 0.0
 
-    from memkit.render.report import Report
+    def _say_once(self, *sentences: str) -> None:
+        for sentence in sentences:
+            if sentence not in self._said:
+                self._said.add(sentence)
+                with suppress(OSError):  # a closed standard error must not end the launcher, and the job with it
+                    warn(sentence)
 
-    report: Report = max(
-        mailbox.read("report", Report),
-        key=lambda one: (bool(one.diagnosis and one.device), bool(one.device), not one.finished, one.peak_bytes or 0),
-        default=Report(),
-    )
-    try:
-        replace_file(page, evolve(report, diagnosis=report.diagnosis or diagnosis).to_html().encode())
-    except OSError as error:  # the command's own exit status matters more
-        complain(f"cannot write the report: {error}")
+    def look(self, pid: int) -> None:
+        self._postmortem.look(pid)
+        self._say_once(*monitor.breaches(self._mailbox))
+        if self._expects_agents:
+            self._say_once(*monitor.uncapped(self._postmortem.family, self._mailbox))
+        if doom := monitor.doom(self._postmortem.family_bytes):
+            self._say_once(doom)
+            if time.monotonic() >= self._report_due:
+                self._report_due = time.monotonic() + _REPORT_SECONDS
+                self._write_report(None)
 
+    def finish(self, status: int, last_words: str | None) -> Ending:
+        self._say_once(*monitor.breaches(self._mailbox))
+        if explained := self._mailbox.read("explained", Diagnosis):
+            self._write_report(explained[0])
+            return Ending()
+        handled = self._mailbox.read("handled", Diagnosis)
+        ending = self._postmortem.explain(status, last_words, handled[0] if handled else None)
+        self._write_report(ending.diagnosis)
+        return ending
 
-def _end_like(status: int) -> int:
-    """Die of the signal that the command died of, so that the caller sees the same status."""
-    if status < 0 and sys.platform != "win32":
-        import resource
+    def _write_report(self, diagnosis: Diagnosis | None) -> None:
+        if not self._page:
+            return
+        from memkit.render.report import Report
 
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the command's core file is the one worth keeping
-        if -status != signal.SIGKILL:
-            signal.signal(-status, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
-        os.kill(os.getpid(), -status)
-    return 128 - status if status < 0 else status
+        def interest(one: Report) -> tuple[bool, bool, bool, int]:
+            return bool(one.diagnosis and one.device), bool(one.device), not one.finished, one.peak_bytes or 0
+
+        report = max(self._mailbox.read("report", Report), key=interest, default=Report())
+        try:
+            replace_file(self._page, attrs.evolve(report, diagnosis=report.diagnosis or diagnosis).to_html().encode())
+        except OSError as error:  # the command's own exit status matters more
+            self._say_once(f"cannot write the report: {error}")

@@ -21,6 +21,7 @@ class Child:
 
     :param stands_in: This process is only the command's launcher: the command gets its signals and open files.
         Leave it off inside a user's program.
+    :param outlives: Let the command go on if this process is killed.
     :param output: A file descriptor that gets both output streams, in place of this process's own.
     :param options: Passed to ``subprocess.Popen``, such as ``pass_fds``, ``stdin`` or ``cwd``.
     :raises OSError: If the command cannot be started.
@@ -32,32 +33,39 @@ class Child:
         environment: Mapping[str, str],
         *,
         stands_in: bool = False,
+        outlives: bool = False,
         output: int | None = None,
         **options: Any,
     ) -> None:
+        self._has_ended = False
         self._relay = _relay_to(output)
         self._forwarder = Forwarder(command) if stands_in and sys.platform != "win32" else None
-        options |= {"env": environment, "close_fds": not stands_in, "preexec_fn": self._preparation()}
+        options |= {"env": environment, "close_fds": not stands_in, "preexec_fn": self._preparation(outlives)}
         options |= self._relay.streams if self._relay else {"stdout": output, "stderr": output}
         try:
             self._process = _start(command, options)
-        finally:
-            if self._forwarder:
-                self._forwarder.listen()
+        except OSError:
+            self._begin()
+            self._finish()
+            raise
+        self._begin()
         if stands_in and sys.platform == "win32":  # the console sends Ctrl-C to the command too
             signal.signal(signal.SIGINT, signal.SIG_IGN)
         self.pid = self._process.pid
-        self._has_ended = False
+
+    def _begin(self) -> None:
+        if self._forwarder:
+            self._forwarder.listen()
         if self._relay:
             self._relay.start()
 
-    def _preparation(self) -> Callable[[], None] | None:
+    def _preparation(self, outlives: bool) -> Callable[[], None] | None:
         """What the new process does before it becomes the command."""
         if sys.platform == "win32":
             return None
         import ctypes
 
-        prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+        prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" and not outlives else None
 
         def prepare() -> None:
             if self._forwarder:

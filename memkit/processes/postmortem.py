@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
 from attrs import evolve
 
 from memkit.machine import cgroup
@@ -13,7 +14,7 @@ from memkit.model import Allocator, Diagnosis, Failure, format_size
 _KILL, _BUS = 9, 7  # Windows has no names for these
 _CRASHES = (signal.SIGABRT, signal.SIGSEGV, _BUS)
 # This near its limit, memory is the likeliest reason for a sudden death.
-_NEARLY_ALL = 0.9
+NEARLY_ALL = 0.9
 
 _NOT_FOR_MEMORY = (
     "the command was killed by SIGKILL, but probably not for being out of memory: the kernel counted no such kill. "
@@ -38,22 +39,26 @@ class Postmortem:
         self._kills = self._count_kills()
         self._resident: int | None = None
         self._was_tight = False
+        self.family: list[psutil.Process] = []
+        """The child and its descendants, when last seen."""
+        self.family_bytes = 0
+        """The sum of their resident memory."""
 
     def _count_kills(self) -> tuple[int | None, int]:
         """The OOM killer's count in this cgroup, and on the whole machine."""
         return cgroup.read(self._process).kills, int(cgroup.counter(self._process.parent / "vmstat") or 0)
 
     def look(self, pid: int) -> None:
-        import psutil
-
         with suppress(psutil.Error):
-            family = [root := psutil.Process(pid), *root.children(recursive=True)]
-            self._resident = max(member.memory_info().rss for member in family)
+            root = psutil.Process(pid)
+            self.family = [root, *root.children(recursive=True)]
+            sizes = [member.memory_info().rss for member in self.family]
+            self._resident, self.family_bytes = max(sizes), sum(sizes)
             ram, limit = psutil.virtual_memory(), cgroup.read(self._process).limit_bytes
-            self._was_tight = self._resident > _NEARLY_ALL * min(limit or ram.total, self._resident + ram.available)
+            self._was_tight = self._resident > NEARLY_ALL * min(limit or ram.total, self._resident + ram.available)
 
-    def explain(self, status: int, last_words: str | None) -> Ending:
-        """The arguments are what ``Child.wait`` and ``Child.last_words`` gave."""
+    def explain(self, status: int, last_words: str | None, handled: Diagnosis | None = None) -> Ending:
+        """From what ``Child.wait`` and ``Child.last_words`` gave, and any failure that the child caught."""
         if status == 0:
             return Ending()
         from memkit.diagnosis.api import diagnose
@@ -69,8 +74,11 @@ class Postmortem:
             return Ending(logged)
         if in_cgroup:  # a worker may have been the victim, or a stranger in the same cgroup
             return self._on_host(evolve(self._killed(in_cgroup, on_machine), certain=False))
-        if logged and status > 0:
-            return after_handled_failure(logged, status)
+        if (handled or logged) and status > 0:
+            # It may have recovered, and ended for another reason, so no link is claimed.
+            return Ending(
+                handled or logged, f"the command ended with status {status}. Before that, it met this failure:"
+            )
         if number != signal.SIGABRT:
             return Ending()
         if self._was_tight:
@@ -109,8 +117,3 @@ class Postmortem:
 
         seen = [f"When last seen, its largest process held {format_size(self._resident)}."] if self._resident else []
         return Ending(explain(failure, ["os"], LiveFacts(notes=tuple(seen))))
-
-
-def after_handled_failure(diagnosis: Diagnosis, status: int) -> Ending:
-    """A program that caught a failure may have recovered and then ended for another reason, so no link is claimed."""
-    return Ending(diagnosis, f"the command ended with status {status}. Before that, it reported this failure:")

@@ -5,11 +5,13 @@ import select
 import subprocess
 import threading
 import time
-from contextlib import suppress
 from typing import Any
 
 # Enough for a traceback and a launcher's summary after it.
 _LAST_WORDS = 1 << 17
+
+# Waits until the relay has ended or was killed, and then copies in its place, so that no writer is cut off.
+_SUCCESSOR = ["/bin/sh", "-c", "read line <&2; command -p cat"]
 
 
 class Relay(threading.Thread):
@@ -22,8 +24,15 @@ class Relay(threading.Thread):
         self._is_open = True
         self.streams: dict[str, Any] = dict.fromkeys(("stdout", "stderr") if takes_stdout else ("stderr",), self._sink)
 
-    def run(self) -> None:
+    def start(self) -> None:
         os.close(self._sink)
+        held, self._holder = os.pipe()
+        streams: dict[str, Any] = {"stdin": self._source, "stdout": self._destination, "stderr": held}
+        self._successor = subprocess.Popen(_SUCCESSOR, start_new_session=True, **streams)
+        os.close(held)
+        super().start()
+
+    def run(self) -> None:
         deadline = None
         while self._is_open and (deadline is None or time.monotonic() < deadline):
             ready = select.select([self._source, self._woken], [], [])[0]
@@ -44,14 +53,14 @@ class Relay(threading.Thread):
         except OSError:  # the reader has gone, which the command should find out as it would have
             self._is_open = False
         if not self._is_open:
+            self._successor.kill()
+            self._successor.wait()
             os.close(self._source)
 
     def finish(self) -> None:
         os.write(self._wake, b".")
         self.join()
-        os.close(self._wake)
-        os.close(self._woken)
-        if self._is_open:  # background processes still write here, and must not be cut off
-            with suppress(OSError):
-                subprocess.Popen(["cat"], stdin=self._source, stdout=self._destination)
+        for descriptor in (self._wake, self._woken, self._holder):
+            os.close(descriptor)
+        if self._is_open:  # background processes still write here
             os.close(self._source)

@@ -4,15 +4,21 @@ import os
 import sys
 
 HERE = os.path.dirname(os.path.abspath(__file__))
+HAS_MEMKITS_PYTHON = sys.version_info[:2] >= (3, 10)
 
 
 def start_agents():  # type: ignore[no-untyped-def]
+    if not HAS_MEMKITS_PYTHON:
+        raise RuntimeError("memkit needs Python 3.10 or later")
+    keep_apart()
     import json
 
     for module, settings in json.loads(os.environ.get("MEMKIT_AGENTS", "{}")).items():
         __import__(module, fromlist=["start"]).start(settings)
 
 
+if HAS_MEMKITS_PYTHON:
+    from _memkit_namesakes import keep_apart  # type: ignore[import-not-found]
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != HERE]
 this_module = sys.modules.pop("sitecustomize")
 try:
