@@ -7,6 +7,8 @@ from memkit.model._sizes import MIB
 
 # A framework cannot run its first matrix product in less.
 SMALLEST_USABLE = 16 * MIB
+# A pool that is sized once is rounded up to the driver's pages, which would take it past an uneven cap.
+_PAGE = 2 * MIB
 
 Remark: TypeAlias = Literal["split", "late", "too_small"]
 
@@ -40,7 +42,7 @@ def share_of(me: Claimant, others: Sequence[Claimant], budget: int | None) -> tu
         cap = min(_remainder(me, others, budget, left), left - unfixed)
     else:
         rivals = [other for other in others if other.imported or other.weight]
-        cap = min(due(me, rivals, budget), left - unfixed)
+        cap = min(due(me, rivals, budget), left - unfixed) // _PAGE * _PAGE
         remark = "split" if me.weight is None and any(o.weight is None for o in rivals) else None
     return (0, "too_small") if cap < SMALLEST_USABLE else (cap, remark)
 

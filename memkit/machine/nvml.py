@@ -80,6 +80,11 @@ def free_bytes(card: Card) -> int | None:
     return memory[1] if memory else None
 
 
+def capability(card: Card) -> tuple[int, int] | None:
+    answer = None if (handle := _handle(card)) is None else _ask("nvmlDeviceGetCudaComputeCapability", handle)
+    return (answer[0], answer[1]) if answer else None
+
+
 def processes(card: Card) -> dict[int, int | None]:
     """Bytes by process id. Windows, WSL and MIG list a process without its bytes, and some containers with 0."""
     if (handle := _handle(card)) is None:
