@@ -1,6 +1,6 @@
 """memkit's backend for TensorFlow. It imports without TensorFlow, and uses only the public plugin contract."""
 
-from memkit_tf import batches, damage, gradients, holders, limits, messages, remedies, steps, trials, usage
+from memkit_tf import batches, damage, gradients, holders, layers, limits, messages, remedies, steps, trials, usage
 
 
 class TensorFlowBackend:
@@ -31,6 +31,9 @@ class TensorFlowBackend:
     is_array = staticmethod(batches.is_array)
     concatenate = staticmethod(batches.concatenate)
     wait_for = staticmethod(batches.wait_for)
+    read_dataset = staticmethod(batches.read_dataset)
+    save_random_state = staticmethod(batches.save_random_state)
+    observe_piece = staticmethod(layers.observe_piece)
     guard_trial = staticmethod(trials.guard_trial)
     gradient_step = staticmethod(gradients.gradient_step)
 

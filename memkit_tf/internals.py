@@ -177,3 +177,29 @@ def handle_of(variable: Any) -> Any:
 def shape_and_type(tensor: Any) -> tuple[tuple[int, ...], int]:
     """Several times faster than ``shape`` and ``dtype``, which counts with 100,000 tensors."""
     return tensor._shape_tuple(), tensor._datatype_enum()
+
+
+def save_operation_seeds() -> Callable[[], None]:
+    """After ``tf.random.set_seed``, each eager random op takes its seed from a Python generator."""
+    generator = getattr(_context(), "_rng", None)
+    if generator is None:
+        return lambda: None
+    state = generator.getstate()
+
+    def restore() -> None:
+        if generator.getstate() != state:
+            generator.setstate(state)
+            _context().clear_kernel_cache()  # a kernel that was kept would go on from its last number
+
+    return restore
+
+
+def global_generator_states() -> list[Any]:
+    """The variables of TensorFlow's and Keras's global generators. Asking for one in public would make it."""
+    generators = [_private("ops.stateful_random_ops").global_generator]
+    if (keras := imported("keras")) and keras.backend.backend() == "tensorflow":
+        generators.append(
+            imported("keras.src.backend.common.global_state").get_global_attribute("global_seed_generator")
+        )
+    states = [generator.state for generator in generators if generator]
+    return [state if isinstance(state, imported("tensorflow").Variable) else state.value for state in states]

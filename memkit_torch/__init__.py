@@ -1,6 +1,6 @@
 """memkit's backend for PyTorch. It imports without PyTorch, and uses only the public plugin contract."""
 
-from memkit_torch import batches, gradients, holders, limits, messages, remedies, steps, usage
+from memkit_torch import batches, gradients, holders, layers, limits, messages, remedies, steps, usage
 
 
 class TorchBackend:
@@ -31,6 +31,9 @@ class TorchBackend:
     is_array = staticmethod(batches.is_array)
     concatenate = staticmethod(batches.concatenate)
     wait_for = staticmethod(batches.wait_for)
+    unpack = staticmethod(batches.unpack)
+    save_random_state = staticmethod(batches.save_random_state)
+    observe_piece = staticmethod(layers.observe_piece)
     gradient_step = staticmethod(gradients.gradient_step)
 
 

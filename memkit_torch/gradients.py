@@ -18,7 +18,6 @@ class _Step:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._replicas = Replicas.of(model)
-        self._parameters: list[Any] = []
         self._earlier: dict[Any, Any] = {}
         self._loss: Any = None
         self._outsiders: list[Any] | None = None
@@ -32,8 +31,7 @@ class _Step:
     def begin(self) -> None:
         if self._replicas:
             self._replicas.begin()
-        self._parameters = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
-        self._set_aside([*self._parameters, *(self._outsiders or ())])
+        self._set_aside([*_trainable(self._model), *(self._outsiders or ())])
 
     def _set_aside(self, leaves: list[Any]) -> None:
         for leaf in leaves:
@@ -71,7 +69,7 @@ class _Step:
             self.discard()
             raise
         finally:
-            gradients = [parameter.grad for parameter in self._parameters]
+            gradients = [parameter.grad for parameter in _trainable(self._model)]  # the step may have built it
             self._put_back()
         return loss, gradients
 
@@ -86,6 +84,14 @@ class _Step:
             if earlier is not None:
                 leaf.grad = earlier if leaf.grad is None else earlier.add_(leaf.grad)
         self._earlier, self._loss = {}, None
+
+
+def _trainable(model: Any) -> list[Any]:
+    """In the order that the model's own optimizer expects, which for Keras is not that of ``parameters()``."""
+    keras = imported("keras")
+    if keras and isinstance(model, keras.layers.Layer):
+        return [weight.value for weight in model.trainable_weights]
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
 def _leaves(loss: Any) -> Iterator[Any]:

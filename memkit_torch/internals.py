@@ -117,3 +117,20 @@ def has_communication_hook(wrapper: Any) -> bool:
 
 def sync_buffers(wrapper: Any) -> None:
     wrapper._sync_buffers()
+
+
+# Transformers
+
+
+def call_before_generating(generator_type: Any, callback: Callable[[int | None], None]) -> None:
+    """Tell each ``generate``'s padding token, once its arguments and the model's defaults have been merged."""
+    prepare = generator_type._prepare_special_tokens
+
+    def prepare_and_tell(model: Any, generation_config: Any, *args: Any, **kwargs: Any) -> None:
+        prepare(model, generation_config, *args, **kwargs)
+        padding, ends = generation_config._pad_token_tensor, generation_config._eos_token_tensor
+        if (generation_config.num_beams or 1) > 1 and ends is not None and not padding:
+            padding = ends[0]  # beam search takes a padding token of 0 for none
+        callback(None if padding is None else int(padding))
+
+    generator_type._prepare_special_tokens = prepare_and_tell

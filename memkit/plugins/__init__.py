@@ -25,6 +25,7 @@ from memkit.plugins._helpers import has_cuda_context, imported, is_library_file,
 from memkit.plugins._libraries import DescribesPools, RecognisesWorkloads, equal_pieces, keyword_remedy
 from memkit.plugins._objects import live_instances
 from memkit.plugins._observing import AnnouncesCleanup, CountsSteps, Damage, FindsDamage
+from memkit.plugins._pieces import ObservesPieces, PieceObserver, ReadsDatasets, SavesRandomState, UnpacksContainers
 from memkit.plugins._trace import Frame, Trace
 from memkit.plugins._values import Advice, Case, Holding, Pool, Share
 from memkit.plugins._workload import Footprint, Workload
@@ -50,17 +51,22 @@ __all__ = [
     "GuardsTrials",
     "Holding",
     "ListsHolders",
+    "ObservesPieces",
     "OffersRemedies",
+    "PieceObserver",
     "Pool",
+    "ReadsDatasets",
     "ReadsMessages",
     "RecognisesWorkloads",
     "Releases",
     "ReportsUsage",
     "ResetsPeaks",
     "Role",
+    "SavesRandomState",
     "Share",
     "SplitsBatches",
     "Trace",
+    "UnpacksContainers",
     "Workload",
     "equal_pieces",
     "has_cuda_context",

@@ -7,6 +7,7 @@ from memkit.model import Device
 from memkit.plugins._formats import Format
 from memkit.plugins._libraries import DescribesPools, RecognisesWorkloads
 from memkit.plugins._observing import AnnouncesCleanup, CountsSteps, FindsDamage
+from memkit.plugins._pieces import ObservesPieces, ReadsDatasets, SavesRandomState, UnpacksContainers
 from memkit.plugins._values import Advice, Case, Holding, Pool, Share
 
 CONTRACT_VERSION = 1
@@ -188,6 +189,10 @@ CAPABILITIES: tuple[type, ...] = (
     Releases,
     SplitsBatches,
     ComputesGradients,
+    ObservesPieces,
+    ReadsDatasets,
+    SavesRandomState,
+    UnpacksContainers,
     CountsSteps,
     AnnouncesCleanup,
     FindsDamage,

@@ -1,67 +1,157 @@
 """``chunked``."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
+from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
-from memkit.recovery import attempts, nested
+from memkit.model import MemkitError
+from memkit.plugins import ReadsDatasets
+from memkit.plugins._registry import active, warn
+from memkit.recovery import attempts, containers, outputs, randomness
+from memkit.recovery.batch import Batch
+from memkit.recovery.observer import SAY_AXIS, Observer, check_axis
 from memkit.recovery.splitter import Splitter
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _KEEP_LESS = " The finished pieces' outputs take the room: move each to the host, and turn gradients off."
+_KEYWORD_WITH_ROWS = re.compile(r"\w*(attention_mask|padding_mask|_ids|labels|lengths)")
 
 
-def chunked(function: F) -> F:
+def chunked(function: F, *, axis: int | None = None) -> F:
     """Wrap an inference function so that it runs a batch in as few pieces as fit, with the same result.
 
-    The positional arguments are cut along their first axis, and keyword arguments go to every piece whole. A call with
-    only keyword arguments has those cut. The function must treat each row by itself.
+    The positional arguments are cut, and keyword arguments go to every piece whole, apart from masks and ids. A call
+    with only keyword arguments has those cut. The function must treat each row by itself. ::
+
+        embed = memkit.chunked(lambda images: model(images).cpu())
+        embeddings = embed(all_images)
+
+    :param function: A function or a model that returns one row for each example.
+    :param axis: The axis of the inputs that has the rows, such as 1 for time-major ones. By default the first.
+    :returns: A function with the same arguments and result, which remembers the size of piece that fits.
+    :raises MemkitError: From that function, if it cannot tell how to cut the batch or join the outputs, or if a layer
+        mixes rows. If even one row does not fit, it raises the framework's own error with the diagnosis as a note.
     """
     if not callable(function):
         raise TypeError(f"chunked takes a function or a model, not {type(function).__name__}")
-    splitter = Splitter()
+    check_axis(axis)
+    chunker = _Chunker(function, axis)
 
     @functools.wraps(function, updated=())  # a model's __dict__ is not the wrapper's
     def run(*arguments: Any, **options: Any) -> Any:
-        batch, shared = ((arguments, {}), options) if arguments else (((), options), {})
-        rows = nested.count_rows(batch)
-        outputs: list[Any] = []
-        sizes: list[int] = []
-        waiting = splitter.bounds(0, rows)[::-1]
+        return chunker.run(arguments, options)
+
+    return cast(F, run)
+
+
+class _Output(NamedTuple):
+    value: Any
+    rows: int
+
+
+class _Chunker:
+    def __init__(self, function: Callable[..., Any], axis: int | None) -> None:
+        self._function, self._axis = function, axis
+        self._splitter = Splitter()
+        self._known_outline: object = ()
+        """The form of the output, once pieces of two sizes have shown which of its lengths are rows."""
+
+    def run(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        observer = Observer(_refuse_batch_statistics, knows_axis=self._axis is not None, say_axis=SAY_AXIS)
+        done: list[_Output] = []
+        for batch, call in self._batches(arguments, options):
+            self._run_pieces(batch, call, observer, done)
+        if not done:
+            raise MemkitError("The dataset is empty, so there is nothing to run.")
+        return done[0].value if len(done) == 1 else self._join(done, observer)
+
+    def _batches(
+        self, arguments: tuple[Any, ...], options: dict[str, Any]
+    ) -> Iterator[tuple[Batch, Callable[[Mapping[Any, Any]], Any]]]:
+        """Each batch to run, with a function that runs a piece of it. Positional arguments are keyed by position."""
+        if arguments and (dataset := _read_dataset(arguments[0], options)):
+            batches, make_dataset = dataset
+            for one in batches:
+                yield (
+                    Batch({0: one}, self._axis or 0),
+                    lambda piece: self._function(make_dataset(piece[0]), *arguments[1:], **options),
+                )
+            return
+        batch = Batch(dict(enumerate(arguments)) or options, self._axis or 0)
+        with_rows = {name: value for name, value in options.items() if arguments and _has_rows(value, batch.rows)}
+        if to_cut := {name: value for name, value in with_rows.items() if _KEYWORD_WITH_ROWS.fullmatch(name)}:
+            batch = Batch({**batch.whole, **to_cut}, self._axis or 0)
+
+        def call(piece: Mapping[Any, Any]) -> Any:
+            if piece is not batch.whole and (names := with_rows.keys() - to_cut.keys()):
+                warn(
+                    f"{min(names)}= is as long as the batch, and goes to each piece whole. To cut it, pass no keyword."
+                )
+            keywords = {name: value for name, value in piece.items() if isinstance(name, str)}
+            return self._function(*(piece[position] for position in range(len(arguments))), **options | keywords)
+
+        yield batch, call
+
+    def _run_pieces(
+        self, batch: Batch, call: Callable[[Mapping[Any, Any]], Any], observer: Observer, done: list[_Output]
+    ) -> None:
+        waiting = self._splitter.bounds(batch)[::-1]
         while waiting:
             start, stop = waiting.pop()
-            if (
-                not waiting
-                and stop - start > 1
-                and set(sizes) == {stop - start}
-                and nested.is_square(outputs[0], sizes[0])
-            ):
-                # Pieces of one size cannot show which axis has the rows.
-                waiting.append((middle := (start + stop) // 2, stop))
-                stop = middle
+            if not waiting and self._needs_another_size(done, stop - start):
+                waiting.append((stop - 1, stop))
+                stop -= 1
+            rows = stop - start
+            restore_random_state = randomness.save(self._function)
             try:
-                outputs.append(
-                    _finished(function, batch if stop - start == rows else nested.cut(batch, start, stop), shared)
-                )
-                sizes.append(stop - start)
+                with observer.piece(rows) if rows < batch.rows else nullcontext():
+                    done.append(_Output(_finished(call(batch.cut(start, stop)), is_last=not waiting), rows))
                 continue
             except Exception as error:
-                if not splitter.shrink(error, stop - start, rows, _KEEP_LESS if outputs else ""):
+                if not self._splitter.shrink(error, batch, rows, _KEEP_LESS if done else ""):
                     raise
+            self._splitter.log_retry(batch, rows)
             attempts.free_memory()
-            waiting = splitter.bounds(start, rows)[::-1]
+            restore_random_state()
+            waiting = self._splitter.bounds(batch, start)[::-1]
+
+    def _needs_another_size(self, done: list[_Output], rows: int) -> bool:
+        """Pieces of one size cannot show whether a length counts rows, or is only as large by chance."""
+        if rows <= 1 or not done or any(output.rows != rows for output in done):
+            return False
+        return outputs.outline(*done[0]) != self._known_outline
+
+    def _join(self, done: list[_Output], observer: Observer) -> Any:
+        values, sizes = zip(*done, strict=True)
+        if sizes[0] != sizes[-1] and (outline := outputs.outline(*done[0])) == outputs.outline(*done[-1]):
+            self._known_outline = outline
         try:
-            return outputs[0] if len(outputs) == 1 else nested.join(outputs, sizes)
+            return outputs.Joiner(sizes, self._axis, observer.has_generated, observer.padding).join(values)
         except Exception as error:
             if attempts.curable(error):
                 attempts.add_diagnosis(error, f"Every piece ran, but joining them does not fit.{_KEEP_LESS}")
             raise
 
-    return cast(F, run)
 
-
-def _finished(function: Callable[..., Any], piece: tuple[Any, Any], shared: dict[str, Any]) -> Any:
-    output = function(*piece[0], **piece[1], **shared)
-    nested.wait_for(output)
+def _finished(output: Any, is_last: bool) -> Any:
+    output = output if is_last else outputs.copied(output)
+    outputs.wait_for(output)
     return output
+
+
+def _has_rows(value: Any, rows: int) -> bool:
+    return containers.owner(value) is not None and tuple(value.shape)[:1] == (rows,)
+
+
+def _read_dataset(value: Any, options: dict[str, Any]) -> tuple[Iterable[Any], Callable[[Any], Any]] | None:
+    return next(filter(None, (reader.read_dataset(value, options) for _, reader in active(ReadsDatasets))), None)
+
+
+def _refuse_batch_statistics(layer: str) -> NoReturn:
+    raise MemkitError(
+        f"Cannot split the batch: {layer} is taking its statistics from the rows, so each piece would give other "
+        "results than the whole. Put the model in evaluation mode."
+    )

@@ -1,9 +1,11 @@
-"""Chooses the pieces of a batch, and remembers the size that worked."""
+"""Chooses the pieces of a batch, and remembers the sizes that failed."""
 
 import math
 from itertools import pairwise
 
+from memkit.model import Failure
 from memkit.recovery import attempts
+from memkit.recovery.batch import Batch
 
 # Up to here one more piece is tried at a time, for the fewest pieces; then twice as many, for the fewest failures.
 _FEW_PIECES = 4
@@ -11,27 +13,41 @@ _FEW_PIECES = 4
 
 class Splitter:
     def __init__(self) -> None:
-        self._largest: int | None = None
+        self._most_rows: dict[int, int] = {}
+        """For each size of row that has failed, the most rows that a piece may have."""
 
-    def bounds(self, start: int, stop: int) -> list[tuple[int, int]]:
-        """Even pieces, the larger ones first."""
-        rows = stop - start
-        pieces = max(math.ceil(rows / self._largest), 1) if self._largest else 1
+    def most_rows(self, batch: Batch) -> int:
+        """Memory grows at most with the square of a row's size, so rows half as long may fit four times over."""
+        row_size = batch.row_size if self._most_rows else 1
+        limits = [int(most * max(failed / row_size, 1) ** 2) for failed, most in self._most_rows.items()]
+        return min([batch.rows, *limits])
+
+    def bounds(self, batch: Batch, start: int = 0) -> list[tuple[int, int]]:
+        """Even pieces for the rows from ``start`` on, the larger ones first."""
+        rows = batch.rows - start
+        pieces = math.ceil(rows / self.most_rows(batch)) if rows else 1
         size, larger = divmod(rows, pieces)
         return list(pairwise(start + index * size + min(index, larger) for index in range(pieces + 1)))
 
-    def shrink(self, error: Exception, piece: int, rows: int, advice: str = "") -> bool:
+    def shrink(self, error: Exception, batch: Batch, piece: int, advice: str = "") -> bool:
         """After a piece of a batch has failed, choose a smaller size. False means that the error must be raised."""
         failure = attempts.curable(error)
         if failure is None:
             return False
         if piece <= 1:
-            self._largest = None  # the batch is not the trouble, so nothing has been learnt
+            self._most_rows.clear()  # the batch is not the trouble, so nothing has been learnt
             attempts.add_diagnosis(error, f"Even one row does not fit.{advice}")
             return False
-        pieces = math.ceil(rows / piece)
-        size = math.ceil(rows / (pieces + 1 if pieces < _FEW_PIECES else pieces * 2))
-        self._largest = max(min(size, int(piece * attempts.fitting_part(failure)), piece - 1), 1)
-        attempts.log.warning("memkit: out of memory at %d rows; retrying with at most %d.", piece, self._largest)
+        self._most_rows[batch.row_size] = self._smaller(failure, batch, piece)
         attempts.drop(error)
         return True
+
+    def _smaller(self, failure: Failure, batch: Batch, piece: int) -> int:
+        pieces = math.ceil(batch.rows / piece)
+        size = math.ceil(batch.rows / (pieces + 1 if pieces < _FEW_PIECES else pieces * 2))
+        return max(min(size, int(piece * attempts.fitting_part(failure)), piece - 1), 1)
+
+    def log_retry(self, batch: Batch, piece: int) -> None:
+        attempts.log.warning(
+            "memkit: out of memory at %d rows; retrying with at most %d.", piece, self.most_rows(batch)
+        )

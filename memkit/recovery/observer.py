@@ -1,0 +1,46 @@
+"""Decides what it means for a split batch when a backend sees a layer that mixes rows."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from memkit.model import MemkitError
+from memkit.plugins import ObservesPieces
+from memkit.plugins._registry import capable, guarded
+
+
+class Observer:
+    def __init__(self, on_batch_statistics: Callable[[str], None], *, knows_axis: bool, say_axis: str) -> None:
+        self._on_batch_statistics, self._knows_axis, self._say_axis = on_batch_statistics, knows_axis, say_axis
+        self._rows = 0
+        self.has_generated = False
+        self.padding: int | None = None
+
+    @contextmanager
+    def piece(self, rows: int) -> Iterator[None]:
+        self._rows = rows
+        with ExitStack() as stack:
+            for backend, reporter in capable(ObservesPieces):
+                with guarded(backend.name, "observe a piece"):
+                    stack.enter_context(reporter.observe_piece(self))
+            yield
+
+    def batch_statistics(self, layer: str) -> None:
+        self._on_batch_statistics(layer)
+
+    def time_major(self, layer: str, steps: int, rows: int) -> None:
+        if not self._knows_axis and steps == self._rows != rows:
+            raise MemkitError(
+                f"Cannot split the batch along its first axis: the model's {layer} reads that axis as time. "
+                + self._say_axis
+            )
+
+    def generation(self, padding: int | None) -> None:
+        self.has_generated, self.padding = True, padding
+
+
+SAY_AXIS = "Give axis=1 if the rows are on the second axis, or axis=0 if they really are on the first."
+
+
+def check_axis(axis: object) -> None:
+    if axis is not None and (isinstance(axis, bool) or not isinstance(axis, int) or axis < 0):
+        raise ValueError(f"axis must be a whole number from 0 up, such as 1 for time-major inputs, not {axis!r}")

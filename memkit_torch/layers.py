@@ -1,0 +1,51 @@
+"""Reports the modules that mix a piece's rows, wherever in the user's function they are called."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from memkit.plugins import PieceObserver, imported
+from memkit_torch import internals
+
+_observer: ContextVar[PieceObserver | None] = ContextVar("observer", default=None)
+
+
+@contextmanager
+def observe_piece(observer: PieceObserver) -> Iterator[None]:
+    torch = imported("torch")
+    if torch is None:
+        yield
+        return
+    if generation := imported("transformers.generation.utils"):
+        _report_generation(generation.GenerationMixin)
+    token = _observer.set(observer)
+    try:
+        with torch.nn.modules.module.register_module_forward_pre_hook(_before_module):
+            yield
+    finally:
+        _observer.reset(token)
+
+
+def _before_module(module: Any, inputs: tuple[Any, ...]) -> None:
+    torch = imported("torch")
+    if torch.compiler.is_compiling() or (observer := _observer.get()) is None:
+        return
+    if isinstance(module, internals.batch_norm_type()) and (module.training or module.running_mean is None):
+        observer.batch_statistics(type(module).__name__)
+    if isinstance(module, torch.nn.RNNBase | torch.nn.MultiheadAttention) and not module.batch_first:
+        shape: Any = getattr(inputs[0], "shape", ()) if inputs else ()
+        if len(shape) == 3:
+            observer.time_major(type(module).__name__, steps=shape[0], rows=shape[1])
+
+
+@functools.cache
+def _report_generation(generator_type: type) -> None:
+    """The hook stays, since another thread may be in a piece of its own."""
+
+    def report(padding: int | None) -> None:
+        if observer := _observer.get():
+            observer.generation(padding)
+
+    internals.call_before_generating(generator_type, report)
