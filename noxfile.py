@@ -1,4 +1,4 @@
-"""``nox`` runs lint, typing, docs and tests. The sessions ``oldest``, ``pythons`` and ``benchmarks`` run on request."""
+"""``nox`` runs lint, typing, docs and tests. The other sessions run on request."""
 
 import shutil
 import sys
@@ -9,6 +9,7 @@ nox.options.sessions = ["lint", "typing", "docs", "tests"]
 nox.options.default_venv_backend = "virtualenv"
 nox.options.reuse_existing_virtualenvs = True
 
+LINTERS = ["ruff==0.17.8", "import-linter==2.18"]
 PYTEST = ["pytest", "pytest-xdist", "hypothesis", "packaging"]
 NOTEBOOK = ["ipykernel", "jupyter_client"]
 FRAMEWORKS = ["torch==2.14.1", "tensorflow==2.22.0"]
@@ -24,12 +25,16 @@ def pytest(session, *arguments, **options):
     session.run("pytest", "-n", workers, *arguments, *session.posargs, **options)
 
 
-@nox.session
-def lint(session):
-    session.install("ruff==0.17.8", "import-linter==2.18")
+def check_style(session):
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("lint-imports", "--no-cache", env={"PYTHONPATH": "."})
+
+
+@nox.session
+def lint(session):
+    session.install(*LINTERS)
+    check_style(session)
 
 
 @nox.session
@@ -50,6 +55,15 @@ def tests(session):
     jax = JAX if sys.platform == "linux" else ["jax"]
     session.install("-e", ".", *PYTEST, *NOTEBOOK, "mypy", *FRAMEWORKS, *LIBRARIES, *jax)
     pytest(session)
+
+
+@nox.session
+def quick(session):
+    """Lint, types and the tests that need no framework."""
+    session.install("-e", ".", *LINTERS, *PYTEST, "mypy", "types-psutil", "numpy")
+    check_style(session)
+    session.run("mypy")
+    pytest(session, "-m", "not (torch or tensorflow or jax or transformers or lightning or packaging)")
 
 
 @nox.session(python="3.10")

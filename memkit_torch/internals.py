@@ -23,6 +23,11 @@ def call_before_start(callback: Callable[[], None]) -> None:
     native._cuda_init = start
 
 
+def allocator_settings() -> str:
+    """The options that the allocator was last given, by its variable or by a call. Empty where PyTorch cannot tell."""
+    return str(getattr(imported("torch")._C, "_accelerator_getAllocatorSettings", str)())
+
+
 def caches_allocations() -> bool:
     """False once the program has called ``caching_allocator_enable(False)``, where PyTorch can tell."""
     return bool(getattr(imported("torch")._C, "_cuda_cudaCachingAllocator_is_enabled", lambda: True)())

@@ -15,6 +15,8 @@ _MPS_DEFAULT = 1.7
 _NO_CACHING = ("PYTORCH_NO_CUDA_MEMORY_CACHING", "PYTORCH_NO_HIP_MEMORY_CACHING")
 # PyTorch keeps a fraction as whole bytes, so it reads back a little lower or higher.
 _READ_BACK_ERROR = 1e-4
+# An expandable segment is mapped in pages of this size, after the request has been checked against the cap.
+_EXPANDABLE_PAGE = 20 << 20
 
 
 class _Fractions:
@@ -37,6 +39,8 @@ class _Fractions:
     def _cap(self, index: int, size: int | None) -> None:
         if index not in self._ours and (theirs := self._knob.get(index)) is not None:
             self._theirs[index] = theirs
+        if size is not None and _may_expand():
+            size = max(size - _EXPANDABLE_PAGE, 0)
         self._ours[index] = 1.0 if size is None else min(size / self._knob.total_bytes(index), 1.0)
         fraction = min(self._ours[index], self._theirs.get(index) or 1.0)
         self._knob.set(fraction, index)
@@ -44,6 +48,13 @@ class _Fractions:
             raise LimitError(f"PyTorch was given a fraction of {fraction:.3f} and reports {found:.3f}: no cap holds.")
         if size is not None and self._module.memory_reserved(index) > size:
             self._module.empty_cache()  # cached blocks would go on serving requests above the cap
+
+
+def _may_expand() -> bool:
+    variables = (value for name, value in os.environ.items() if name.startswith("PYTORCH_"))
+    return any(
+        "expandable_segments:True" in text.replace(" ", "") for text in (internals.allocator_settings(), *variables)
+    )
 
 
 class _Knobs:

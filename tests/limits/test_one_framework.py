@@ -3,7 +3,7 @@
 import importlib.util
 
 import pytest
-from rig import GIB
+from rig import GIB, ROOT, assert_shown
 
 # What lies outside the pool: a context, and on a real card the libraries' kernels.
 CONTEXT = 0.4
@@ -264,3 +264,9 @@ def test_a_spawned_worker_may_repeat_the_programs_choice_of_card(simulated):
             worker.start(), worker.join()
     """)
     assert (result["filled"], result["first"]) == (2, 0)
+
+
+@pytest.mark.torch
+@pytest.mark.tensorflow
+def test_the_manual_shows_what_its_example_prints(simulated):
+    assert_shown("limit.md", simulated(8192).run((ROOT / "docs/examples/cap.py").read_text()).stdout)

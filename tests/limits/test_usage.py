@@ -10,7 +10,7 @@ def test_looking_starts_nothing_and_then_shows_the_pool(gpu, framework):
         tell(before=memkit.usage(), held=held())
         kept = allocate({framework!r}, 1)
         allocate({framework!r}, 1)
-        tell(after=memkit.usage(), text=str(memkit.usage()), eighth=eighth(), pid=os.getpid())
+        tell(after=memkit.usage(), text=str(memkit.usage()), eighth=eighth())
     """)
     assert (result["before"]["devices"][0]["allocators"], result["held"]) == ({}, 0)
     (card,) = result["after"]["devices"]
@@ -18,7 +18,7 @@ def test_looking_starts_nothing_and_then_shows_the_pool(gpu, framework):
     sizes = [round(pool[name] / result["eighth"]) for name in ("allocated_bytes", "limit_bytes")]
     assert sizes == [1, 4]
     assert 2 <= round(pool["reserved_bytes"] / result["eighth"]) <= 3
-    assert [process["own"] for process in card["processes"] if process["pid"] == result["pid"]] in ([True], [])
+    assert [process["own"] for process in card["processes"]] == [True]
     assert f"{framework}: live" in result["text"]
 
 
