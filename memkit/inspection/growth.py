@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from types import FrameType
 
 from memkit.inspection.notes import Notes
+from memkit.inspection.peaks import peaks
 from memkit.inspection.recorder import Recorder
 from memkit.inspection.steps import steps
 from memkit.machine.state import process_wide
@@ -25,9 +26,11 @@ class Watched:
     def begin(self, recorder: Recorder) -> None:
         self._running = [*self._running, recorder]
         steps().listen(recorder.count_step)
+        peaks().add_reader(recorder.sample)
 
     def end(self, recorder: Recorder) -> None:
         steps().stop(recorder.count_step)
+        peaks().remove_reader(recorder.sample)
         self._running = [other for other in self._running if other is not recorder]
 
     def note_failure(self, error: BaseException, frames: Sequence[FrameType], recorder: Recorder) -> None:

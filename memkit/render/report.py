@@ -35,7 +35,8 @@ class Report(Value):
     @property
     def summary(self) -> str:
         """One line on the run."""
-        peak = "nothing measured" if self.peak_bytes is None else f"peak {format_size(self.peak_bytes)}"
+        unseen = "no peak seen (memkit.measure finds a brief one)" if self.device else "nothing measured"
+        peak = unseen if self.peak_bytes is None else f"peak {format_size(self.peak_bytes)}"
         cap = f" of a {format_size(self.cap_bytes)} cap" if self.cap_bytes else ""
         steps = f"{self.steps} steps in " if self.steps else ""
         return f"{self.device or 'Host RAM'}: {peak}{cap}; {steps}{self.seconds:.1f} s."
@@ -45,7 +46,7 @@ class Report(Value):
         """One or two sentences on growth."""
         if self.growth:
             return f"{'Leak. ' if self.leak else ''}{self.growth}"
-        return "No steady growth was seen." if self.steps else "No steps were marked, so growth was not judged."
+        return "No steady growth was seen." if self.steps else "No steps were marked or counted, so growth was not judged."
 
     def __str__(self) -> str:
         lines = [self.summary, *(line for text in (*self.notes, self.verdict) for line in wrapped(text, ""))]

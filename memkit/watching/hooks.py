@@ -101,7 +101,7 @@ def _cover_workers(module: Any) -> None:
 
 
 def load_ipython_extension(shell: Any) -> None:
-    """What ``%load_ext memkit`` calls."""
+    """What ``%load_ext memkit`` calls: ``install``, which in IPython also adds ``%%memkit``."""
     _cover_cells(shell)
     install()
 
@@ -110,6 +110,9 @@ def _cover_cells(shell: Any) -> None:
     if _after_cell in shell.events.callbacks["post_run_cell"]:
         return
     shell.events.register("post_run_cell", _after_cell)
+    from memkit.watching.magic import memkit
+
+    shell.register_magic_function(memkit, "cell")
     show_traceback = shell.showtraceback
 
     @functools.wraps(show_traceback)

@@ -1,0 +1,1 @@
+"""``isolated``: runs a function in a fresh process."""
