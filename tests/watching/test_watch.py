@@ -75,6 +75,98 @@ def test_without_a_gpu_the_hosts_memory_is_watched(cpu):
     assert (result["report"]["device"], result["report"]["growth"]["holders"][0]["name"]) == (None, "outputs")
 
 
+@pytest.mark.torch
+def test_optimizer_steps_are_counted_once_a_turn_until_the_user_marks_some(gpu):
+    result = gpu.run("""
+        import torch
+        weights = [torch.ones(1, device=0, requires_grad=True) for _ in range(2)]
+        optimizers = [torch.optim.SGD([weight], lr=0.1) for weight in weights]
+        def loop(turns, marks_every=None):
+            outputs = []
+            with memkit.watch() as watch:
+                for turn in range(1, turns + 1):
+                    outputs.append(allocate("torch", 0.013))
+                    for optimizer in optimizers:
+                        optimizer.step()
+                    if marks_every and turn % marks_every == 0:
+                        watch.step()
+            return watch.report()
+        tell(counted=loop(30), marked=loop(30, marks_every=3), eighth=eighth())
+    """)
+    for report, steps in ((result["counted"], 30), (result["marked"], 10)):
+        assert (report["steps"], report["growth"]["holders"][0]["name"]) == (steps, "outputs")
+        assert report["growth"]["bytes_per_step"] == pytest.approx(0.39 * result["eighth"] / steps, rel=0.06)
+        assert [sample["step"] for sample in report["timeline"]] == sorted(one["step"] for one in report["timeline"])
+
+
+@pytest.mark.tensorflow
+def test_a_leak_in_a_keras_callback_is_judged_without_marks(gpu):
+    result = gpu.run("""
+        load("tensorflow")
+        import keras, numpy
+        class Keeper(keras.callbacks.Callback):
+            kept = []
+            def on_train_batch_begin(self, batch, logs=None):
+                self.kept.append(allocate("tensorflow", 0.01))
+        model = keras.Sequential([keras.Input([4]), keras.layers.Dense(1)])
+        model.compile("sgd", "mse", jit_compile=False)
+        with memkit.watch() as watch:
+            model.fit(numpy.ones([40, 4]), numpy.ones(40), batch_size=2, callbacks=[Keeper()], verbose=0)
+        tell(report=watch.report())
+    """)
+    growth = result["report"]["growth"]
+    assert (result["report"]["steps"], growth["is_leak"], growth["holders"][0]["name"]) == (20, True, "Keeper.kept")
+
+
+@pytest.mark.torch
+def test_tracking_judges_a_leak_but_not_one_that_has_been_freed(gpu):
+    result = gpu.run("""
+        import torch
+        from memkit.inspection.growth import track_steps
+        track_steps()
+        optimizer, outputs = torch.optim.SGD([torch.ones(1, device=0, requires_grad=True)], lr=0.1), []
+        def train():
+            while True:
+                outputs.append(allocate("torch", 0.21))
+                optimizer.step()
+        tell(leak=failure_of(train))
+        outputs.clear()
+        tell(later=failure_of(lambda: [allocate("torch", 0.001), allocate("torch", 7.9)]))
+    """)
+    assert (result["leak"]["cause"], "held by outputs" in result["leak"]["summary"]) == ("leak", True)
+    assert "grew" not in str(result["later"])
+
+
+@pytest.mark.torch
+def test_an_outer_watch_keeps_an_inner_ones_verdict(gpu):
+    result = gpu.run("""
+        outer, outputs = memkit.watch(), []
+        def train():
+            with outer, memkit.watch() as inner:
+                while True:
+                    outputs.append(allocate("torch", 0.21))
+                    inner.step()
+        tell(after=failure_of(train).cause, outer=outer.report().diagnosis.cause)
+    """)
+    assert (result["after"], result["outer"]) == ("leak", "leak")
+
+
+@pytest.mark.torch
+def test_a_pool_above_its_cap_is_reported_once(gpu):
+    result = gpu.run("""
+        kept = allocate("torch", 2)
+        with warned():
+            memkit.limit(0.125)
+        with warned() as warnings, memkit.watch() as watch:
+            pass
+        tell(warnings=warnings, text=str(watch.report()), page=watch.report().to_html())
+    """)
+    (warning,) = result["warnings"]
+    assert "above its cap" in warning
+    assert warning in result["text"]
+    assert warning in result["page"]
+
+
 def test_a_long_series_stays_small_and_still_shows_a_slow_leak():
     noise, leaking, healthy = random.Random(0), Series(min), Series(min)
     for step in range(300_000):

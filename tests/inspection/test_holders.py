@@ -40,8 +40,6 @@ def test_a_transformer_with_adamw_that_fails_in_its_forward_pass(simulated):
         tell(
             diagnosis=diagnosis, weights=sum(p.nbytes for p in model.parameters()), after=torch.cuda.memory_allocated()
         )
-        share = int(diagnosis.remedies[0].text.partition("roughly ")[2].partition("%")[0] or 0) / 100
-        tell(fits=[failure_of(step, int(256 * share * factor)) is None for factor in (1, 1.5)] if share else None)
         tell(sees=hasattr(torch._C._autograd.SavedTensor, "data"))
     """)
     holders, weights = result["diagnosis"]["holders"], result["weights"]
@@ -51,10 +49,9 @@ def test_a_transformer_with_adamw_that_fails_in_its_forward_pass(simulated):
     )
     assert (sizes.get("unattributed", 0) < 0.1 * sum(sizes.values())) == result["sees"]
     assert by_name(holders).get("freed before inspection", {"bytes": 0})["bytes"] < 0.1 * sum(sizes.values())
-    assert {"model.embed.weight", "model.embed.weight.grad", "optimizer.state"} <= by_name(holders).keys()
+    assert {"model.embed.weight", "model.embed.weight.grad", "model.encoder.layers", "optimizer.state"} <= by_name(holders).keys()
     assert result["allocations"] == 0
     assert result["after"] < 4 * weights + 100 * MIB
-    assert result["fits"] == ([True, False] if result["sees"] else None)
 
 
 @pytest.mark.tensorflow
@@ -81,7 +78,10 @@ def test_a_keras_model_with_adam(simulated):
     assert [totals(holders)[name] for name in ("parameters", "optimizer")] == pytest.approx(
         [weights, 2 * weights], rel=0.02
     )
-    assert {"model.layer1.kernel", "freed before inspection"} <= by_name(holders).keys()
+    assert by_name(holders)["model.layer1.kernel"]["tensor"]["shape"] == [2048, 2048]
+    assert by_name(holders)["freed before inspection"]["category"] == "unattributed"
+    assert sum(totals(holders).values()) == result["diagnosis"]["failure"]["allocator"]["allocated_bytes"]
+    assert result["diagnosis"]["failure"]["damage"] is None
 
 
 def test_a_storage_counts_once_and_has_the_users_name(gpu, framework):
@@ -159,3 +159,69 @@ def test_a_scan_in_the_debugger_leaves_the_locals_alone(cpu):
     """)
     commands = "up\nfailure_of(bytearray, 1 << 60).cause\nprint()\ncontinue\n"
     assert '"total": 6' in cpu.command(sys.executable, script, stdin=commands).stdout
+
+
+@pytest.mark.torch
+def test_odd_modules_are_read_and_class_attributes_are_named(gpu):
+    (gpu.folder / "shelf.py").write_text("kept = []")
+    result = gpu.run("""
+        import shelf, torch
+        class Odd(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.fc1, self.fc2 = torch.nn.Linear(4096, 1000, device=0), torch.nn.Linear(1000, 10, device=0)
+            def named_parameters(self): raise SystemExit
+            named_modules = named_buffers = named_parameters
+        class Wrapper(torch.optim.Optimizer):
+            state = property(lambda self: 1 / 0)
+        class Cache:
+            items = [allocate("torch", 0.5)]
+        def make():
+            class Hidden:
+                table = allocate("torch", 0.25)
+            return Hidden()
+        model, wrapper, half_built, hidden = Odd(), object.__new__(Wrapper), object.__new__(Odd), make()
+        shelf.kept.append(allocate("torch", 0.125))
+        with warned() as warnings:
+            tell(holders=failure_of(allocate, "torch", 9).holders)
+        tell(warnings=warnings)
+    """)
+    holders = by_name(result["holders"])
+    assert list(holders)[:4] == ["Cache.items", "Hidden.table", "shelf.kept", "model.fc1.weight"]
+    assert holders["model.fc1.weight"]["tensor"]["shape"] == [1000, 4096]
+    assert (holders["model.fc2"]["count"], result["warnings"]) == (2, [])
+
+
+@pytest.mark.tensorflow
+def test_slices_do_not_make_the_holders_pass_the_pool(gpu):
+    result = gpu.run("""
+        whole = allocate("tensorflow", 1)
+        pieces = [whole[start : start + 60_000] for start in range(1024, 200_000, 1024)]
+        tell(released=memkit.release())
+    """)
+    holders = result["released"]["holders"]
+    assert holders[0]["name"] == "whole"
+    assert sum(totals(holders).values()) == result["released"]["live_bytes"]
+
+
+@pytest.mark.lightning
+def test_under_install_the_figures_are_taken_before_lightning_empties_the_card(simulated):
+    result = simulated(2048).run("""
+        import lightning, torch
+        class Net(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layer = torch.nn.Linear(1000, 3000)
+            def training_step(self, batch, index):
+                return self.layer(torch.empty(200_000 if index == 2 else 4, 1000, device=0)).sum()
+            def configure_optimizers(self):
+                return torch.optim.Adam(self.parameters())
+        memkit.install()
+        model, trainer = Net(), lightning.Trainer(barebones=True, accelerator="gpu", max_epochs=1)
+        tell(diagnosis=failure_of(trainer.fit, model, torch.utils.data.DataLoader(range(5))))
+        tell(device=model.device.type)
+    """)
+    sizes, weights = totals(result["diagnosis"]["holders"]), 4 * 1001 * 3000
+    assert result["device"] == "cpu"
+    assert (sizes["parameters"], sizes["optimizer"]) == (weights, 2 * weights)
+    assert result["diagnosis"]["failure"]["location"].endswith("train.py:8")

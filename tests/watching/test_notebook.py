@@ -52,3 +52,27 @@ def train(size):
     assert cell("memkit.release()")[1].startswith("Freed ")
     succeeded, shown = cell("with memkit.watch() as watch: watch.step()\nwatch.report()")
     assert "<svg" in shown
+
+
+@pytest.mark.torch
+def test_cells_are_named_measured_and_their_outputs_released(cell):
+    assert cell("%load_ext memkit\nimport memkit\nfrom workload import *")[0]
+    assert cell("# a table\ntable = allocate('torch', 1)")[0]
+    assert cell("def train(size):\n    first = allocate('torch', size)\n    return allocate('torch', size).shape")[0]
+    _, shown = cell("train(4)")
+    assert "first in cell 3, line 2" in shown
+    assert "table in cell 2, line 2" in shown
+    _, shown = cell("train(2)")
+    assert "the last error (sys.last_value)  (an earlier error's frames" in shown
+    succeeded, shown = cell("%%memkit\nimport torch\nkept = torch.empty(1 << 20, device=0)\nlen(kept.clone())")
+    assert (succeeded, "peak 8.00 MiB, 4.00 MiB retained" in shown, "1048576" in shown) == (True, True, True)
+    succeeded, shown = cell("%%memkit\ntorch.empty(1 << 40, device=0)")
+    assert (succeeded, shown.count("GPU 0 is out of memory"), "cell 7, line 2" in shown) == (False, 1, True)
+    assert cell("class Shown: pass\nshown = Shown(); shown.tensor = allocate('torch', 2)\nglobals().pop('shown')")[0]
+    assert "Out.tensor" in cell("print(memkit.release())")[1]
+    assert cell("assert memkit.release(outputs=True).freed_bytes == 2 * eighth() and not Out")[0]
+
+
+def test_an_isolated_function_from_a_cell_prints_into_the_notebook(cell):
+    assert cell("import memkit, sys\nfactor = 3\n@memkit.isolated\ndef f(x):\n    print('inside'); return x * factor")[0]
+    assert cell("f(14)") == (True, "inside\n42")

@@ -1,0 +1,53 @@
+"""XLA frees a step's variables when it runs out of memory."""
+
+import pytest
+
+pytestmark = pytest.mark.tensorflow
+
+MODEL = """
+        tf = load("tensorflow")
+        import gc, keras, numpy
+        def build():
+            model = keras.Sequential([keras.Input([1000, 4]), keras.layers.Dense(4000, "relu")])
+            model.add(keras.layers.Dense(1000))
+            model.compile("adam", lambda _, output: keras.ops.mean(output), jit_compile=True)
+            return model
+        def fit(model, rows):
+            model.fit(numpy.ones([rows, 1000, 4], "f"), numpy.ones(rows, "f"), batch_size=rows, verbose=0)
+        model = build()
+"""
+
+
+def test_lost_weights_are_told_first_and_the_model_can_then_be_dropped(simulated):
+    result = simulated(2048).run(f"""
+        {MODEL}
+        fit(model, 2)
+        predicting = failure_of(model.predict, numpy.ones([300, 1000, 4], "f"), 300, 0)
+        tell(sound=[predicting.failure.damage, memkit.release().damage])
+        diagnosis, released = failure_of(fit, model, 300), memkit.release()
+        tell(diagnosis=diagnosis, released=released, texts=[str(diagnosis), str(released)])
+        del model
+        keras.backend.clear_session()
+        model = build()
+        fit(model, 2)
+        tell(rebuilt=memkit.release().damage)
+    """)
+    assert (result["sound"], result["rebuilt"]) == ([None, None], None)
+    assert all(text.startswith("The model's weights and optimizer state are lost") for text in result["texts"])
+    diagnosis, released = result["diagnosis"], result["released"]
+    assert sum(one["bytes"] for one in diagnosis["holders"]) <= diagnosis["failure"]["allocator"]["allocated_bytes"]
+    assert "model.dense_1.kernel" in [one["name"] for one in diagnosis["holders"]]
+    assert sum(one["bytes"] for one in released["holders"]) == released["live_bytes"] < 16_000_000
+
+
+def test_release_sees_it_without_the_error_and_hidden_memory_makes_it_a_presumption(simulated):
+    result = simulated(2048).run(f"""
+        {MODEL}
+        attempt(fit, model, 300)
+        tell(unseen=memkit.release().damage)
+        del model
+        hidden = tf.experimental.dlpack.to_dlpack(tf.ones([100, 1 << 18]))
+        tell(masked=failure_of(fit, build(), 300).failure.damage)
+    """)
+    assert "are lost" in result["unseen"]
+    assert "are presumably lost" in result["masked"]
