@@ -1,6 +1,8 @@
 """One memory cap and one out-of-memory diagnosis for every framework in the process.
 
 The names load on first use, so that importing memkit costs next to nothing.
+
+PYTEST_DONT_REWRITE: memkit is a pytest plugin too, and pytest would warn wherever memkit is imported before it.
 """
 
 from importlib import import_module
@@ -11,6 +13,7 @@ from memkit.machine import reserve as _reserve
 if TYPE_CHECKING:
     from memkit.diagnosis.api import diagnose, is_oom, scan
     from memkit.inspection.usage import usage
+    from memkit.isolate.api import isolated
     from memkit.limits.api import limit
     from memkit.model import LimitError, MemkitError, MemkitWarning
     from memkit.plugins._registry import backends, register
@@ -19,6 +22,7 @@ if TYPE_CHECKING:
     from memkit.recovery.search import find_batch_size
     from memkit.render.report import Report
     from memkit.watching.hooks import install, load_ipython_extension
+    from memkit.watching.measure import Measurement, measure
     from memkit.watching.release import release
     from memkit.watching.watch import Watch, watch
 
@@ -26,6 +30,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "LimitError",
+    "Measurement",
     "MemkitError",
     "MemkitWarning",
     "Report",
@@ -37,8 +42,10 @@ __all__ = [
     "find_batch_size",
     "install",
     "is_oom",
+    "isolated",
     "limit",
     "load_ipython_extension",
+    "measure",
     "register",
     "release",
     "scan",
@@ -48,6 +55,8 @@ __all__ = [
 
 _HOMES = {
     "diagnosis.api": ("diagnose", "is_oom", "scan"),
+    "isolate.api": ("isolated",),
+    "watching.measure": ("Measurement", "measure"),
     "limits.api": ("limit",),
     "watching.hooks": ("install", "load_ipython_extension"),
     "watching.release": ("release",),

@@ -1,4 +1,4 @@
-"""The ``gpu_memory`` marker. Every pytest run beside memkit loads this, so the rest of memkit waits for a marked test."""
+"""The ``gpu_memory`` marker. Every pytest run loads this, so the rest of memkit is loaded only by a marked test."""
 
 from collections.abc import Callable, Iterable
 from functools import partial

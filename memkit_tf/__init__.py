@@ -1,4 +1,7 @@
-"""memkit's backend for TensorFlow. It imports without TensorFlow, and uses only the public plugin contract."""
+"""memkit's backend for TensorFlow. It imports without TensorFlow, and uses only the public plugin contract.
+
+PYTEST_DONT_REWRITE, for the same reason as in ``memkit``.
+"""
 
 from memkit_tf import batches, damage, gradients, holders, layers, limits, messages, remedies, steps, trials, usage
 

@@ -1,4 +1,7 @@
-"""memkit's backend for PyTorch. It imports without PyTorch, and uses only the public plugin contract."""
+"""memkit's backend for PyTorch. It imports without PyTorch, and uses only the public plugin contract.
+
+PYTEST_DONT_REWRITE, for the same reason as in ``memkit``.
+"""
 
 from memkit_torch import batches, gradients, holders, layers, limits, messages, remedies, steps, usage
 

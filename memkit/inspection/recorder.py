@@ -68,7 +68,10 @@ class Recorder:
         if not pools:
             pools = {self.track(None): Allocator(allocated_bytes=resident_bytes())}
         with self._lock:
+            is_first = not any(track.samples.points for track in self.tracks().values())
             for track, pool in pools.items():
+                if not is_first and not track.samples.points:  # the pool is new, so all of its peak counts
+                    track.counter = 0
                 reserved = track.inferred_pool if pool.reserved_bytes is None else pool.reserved_bytes
                 track.add(evolve(now, live_bytes=pool.allocated_bytes, peak_bytes=pool.peak_bytes, pool_bytes=reserved))
         return [(track, pool.allocated_bytes) for track, pool in pools.items() if pool.allocated_bytes is not None]

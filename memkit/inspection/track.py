@@ -30,7 +30,7 @@ class Track:
         self.used: int | None = None
         self.inferred_pool: int | None = None
         self._readings: Series[Reading] = Series(min)
-        self._counter: int | None = None
+        self.counter: int | None = None
         self._baseline: Census | None = None
 
     @property
@@ -38,9 +38,9 @@ class Track:
         return max((sample.peak_bytes or 0 for sample in self.samples.points), default=0)
 
     def add(self, sample: Sample) -> None:
-        """The sample's peak is the framework's counter, which is never reset: it tells something only when it moves."""
-        counter, moved = sample.peak_bytes, self._counter not in (None, sample.peak_bytes)
-        self._counter = counter
+        """The sample's peak is the framework's counter, which may be older than the watch until it moves."""
+        counter, moved = sample.peak_bytes, self.counter not in (None, sample.peak_bytes)
+        self.counter = counter
         self.samples.add(evolve(sample, peak_bytes=counter if moved else sample.live_bytes, used_bytes=self.used))
         self.used = None  # it is read less often than the pools, and an old figure would contradict them
 

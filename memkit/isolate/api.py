@@ -12,7 +12,6 @@ from typing import Any, ParamSpec, TypeVar
 
 import cloudpickle
 
-from memkit.diagnosis.api import CARRIED
 from memkit.isolate.output import passed_on
 from memkit.isolate.parcels import Reply, Request
 from memkit.limits.api import inheritance
@@ -28,6 +27,7 @@ R = TypeVar("R")
 # The path comes first, since memkit itself may be found only through it.
 _BOOT = "import sys; sys.path[:] = sys.argv[3:]; from memkit.isolate.worker import main; main(*map(int, sys.argv[1:3]))"
 _LOOK_SECONDS = 0.25
+CARRIED = "_memkit_diagnosis"
 
 
 class RemoteTraceback(Exception):
@@ -152,7 +152,9 @@ def _signal_all(child: Child, number: int) -> None:
 
 
 def _death(name: str, status: int, ending: Ending) -> MemkitError:
-    how = f"was ended by signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
+    how = (
+        f"was ended by signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
+    )
     reason = ending.diagnosis.summary if ending.diagnosis else ending.remark
     error = MemkitError(f"The process of {name} {how} before it returned{f': {reason}' if reason else '.'}")
     if ending.diagnosis:

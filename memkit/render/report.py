@@ -46,7 +46,9 @@ class Report(Value):
         """One or two sentences on growth."""
         if self.growth:
             return f"{'Leak. ' if self.leak else ''}{self.growth}"
-        return "No steady growth was seen." if self.steps else "No steps were marked or counted, so growth was not judged."
+        return (
+            "No steady growth was seen." if self.steps else "No steps were marked or counted, so growth was not judged."
+        )
 
     def __str__(self) -> str:
         lines = [self.summary, *(line for text in (*self.notes, self.verdict) for line in wrapped(text, ""))]

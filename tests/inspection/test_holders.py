@@ -49,7 +49,9 @@ def test_a_transformer_with_adamw_that_fails_in_its_forward_pass(simulated):
     )
     assert (sizes.get("unattributed", 0) < 0.1 * sum(sizes.values())) == result["sees"]
     assert by_name(holders).get("freed before inspection", {"bytes": 0})["bytes"] < 0.1 * sum(sizes.values())
-    assert {"model.embed.weight", "model.embed.weight.grad", "model.encoder.layers", "optimizer.state"} <= by_name(holders).keys()
+    assert {"model.embed.weight", "model.embed.weight.grad", "model.encoder.layers", "optimizer.state"} <= by_name(
+        holders
+    ).keys()
     assert result["allocations"] == 0
     assert result["after"] < 4 * weights + 100 * MIB
 

@@ -74,5 +74,7 @@ def test_cells_are_named_measured_and_their_outputs_released(cell):
 
 
 def test_an_isolated_function_from_a_cell_prints_into_the_notebook(cell):
-    assert cell("import memkit, sys\nfactor = 3\n@memkit.isolated\ndef f(x):\n    print('inside'); return x * factor")[0]
+    assert cell("import memkit, sys\nfactor = 3\n@memkit.isolated\ndef f(x):\n    print('inside'); return x * factor")[
+        0
+    ]
     assert cell("f(14)") == (True, "inside\n42")
