@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from attrs import evolve
 
+from memkit.machine.state import process_wide
 from memkit.model import BackendStatus, MemkitError, MemkitWarning
 from memkit.plugins._contract import CAPABILITIES, CONTRACT_VERSION, Backend, ReadsMessages
 from memkit.plugins._formats import Format
@@ -28,7 +29,8 @@ class Registry:
         self.loaded: dict[str, Backend] = {}
         self.statuses: list[BackendStatus] = []
         self.capable: dict[type, list[Any]] = {capability: [] for capability in CAPABILITIES}
-        self.complete = False
+        self.lock = threading.RLock()
+        self.complete = self._has_begun = False
         self.on_register: list[Callable[[], None]] = []
 
     def add(self, backend: Any, source: str) -> None:
@@ -45,6 +47,13 @@ class Registry:
         self.statuses.append(BackendStatus(name=backend.name, source=source, capabilities=names, problems=problems))
         for problem in problems:
             warn(problem)
+
+    def discover_once(self) -> None:
+        with self.lock:
+            if not self._has_begun:  # a plugin may call register(), and so come here again, as it is imported
+                self._has_begun = True
+                self.discover()
+                self.complete = True
 
     def discover(self) -> None:
         # memkit's own entry points come first, so that a plugin cannot take their names.
@@ -102,23 +111,21 @@ def _check(backend: Any) -> None:
                 raise MemkitError(f"its format {form.name!r} has an empty keyword")
 
 
-_lock = threading.RLock()
-_registry: Registry | None = None
+def _with_built_in_backends() -> Registry:
+    fresh = Registry()
+    for name in _BUILT_IN:
+        fresh.add(import_module(f"memkit.builtin.{name}").backend, "built in")
+    return fresh
+
+
+_registry = process_wide(_with_built_in_backends)
 
 
 def registry() -> Registry:
-    global _registry
-    if _registry and _registry.complete:  # without the lock, which a fork could leave held
-        return _registry
-    with _lock:
-        if _registry is None:
-            fresh = Registry()
-            for name in _BUILT_IN:
-                fresh.add(import_module(f"memkit.builtin.{name}").backend, "built in")
-            _registry = fresh  # before the plugins load, since one may call register() as it is imported
-            fresh.discover()
-            fresh.complete = True
-        return _registry
+    known = _registry()
+    if not known.complete:  # otherwise without the lock, which a fork could leave held
+        known.discover_once()
+    return known
 
 
 def capable(capability: Callable[..., T]) -> list[tuple[Backend, T]]:
@@ -168,9 +175,17 @@ def guarded(name: str, task: str) -> Iterator[None]:
 
 
 def register(backend: Backend) -> None:
-    """Add a backend that has no entry point. Raises ``MemkitError`` if it does not meet the contract."""
-    with _lock:
-        known = registry()
+    """Add a backend that has no entry point. A cap that is in force then covers it too.
+
+    :param backend: An object with the attributes of ``memkit.plugins.Backend``, or its class.
+    :raises MemkitError: If it does not meet the contract, or its name is taken.
+
+    For example::
+
+        memkit.register(AcmeBackend())
+    """
+    known = registry()
+    with known.lock:
         if any(backend is other for other in known.loaded.values()):
             return
         try:
@@ -183,7 +198,15 @@ def register(backend: Backend) -> None:
 
 
 def backends() -> tuple[BackendStatus, ...]:
-    """Every backend that was found, with its capabilities or the reason why it did not load."""
+    """List the backends that were found. It imports no framework.
+
+    :returns: Each with its capabilities, or with the reason why it did not load.
+
+    For example::
+
+        for status in memkit.backends():
+            print(status)
+    """
     known = registry()
     return tuple(
         status if status.error else evolve(status, framework_version=_version(known.loaded[status.name].module))
