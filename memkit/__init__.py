@@ -12,6 +12,7 @@ from memkit.machine import reserve as _reserve
 
 if TYPE_CHECKING:
     from memkit.diagnosis.api import diagnose, is_oom, scan
+    from memkit.estimation.api import estimate
     from memkit.inspection.usage import usage
     from memkit.isolate.api import isolated
     from memkit.limits.api import limit
@@ -39,6 +40,7 @@ __all__ = [
     "backends",
     "chunked",
     "diagnose",
+    "estimate",
     "find_batch_size",
     "install",
     "is_oom",
@@ -57,6 +59,7 @@ _HOMES = {
     "diagnosis.api": ("diagnose", "is_oom", "scan"),
     "isolate.api": ("isolated",),
     "watching.measure": ("Measurement", "measure"),
+    "estimation.api": ("estimate",),
     "limits.api": ("limit",),
     "watching.hooks": ("install", "load_ipython_extension"),
     "watching.release": ("release",),

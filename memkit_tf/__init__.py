@@ -3,7 +3,20 @@
 PYTEST_DONT_REWRITE, for the same reason as in ``memkit``.
 """
 
-from memkit_tf import batches, damage, gradients, holders, layers, limits, messages, remedies, steps, trials, usage
+from memkit_tf import (
+    batches,
+    damage,
+    dry_run,
+    gradients,
+    holders,
+    layers,
+    limits,
+    messages,
+    remedies,
+    steps,
+    trials,
+    usage,
+)
 
 
 class TensorFlowBackend:
@@ -39,6 +52,8 @@ class TensorFlowBackend:
     observe_piece = staticmethod(layers.observe_piece)
     guard_trial = staticmethod(trials.guard_trial)
     gradient_step = staticmethod(gradients.gradient_step)
+
+    join_dry_run = staticmethod(dry_run.join_dry_run)
 
 
 backend = TensorFlowBackend()

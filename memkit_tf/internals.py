@@ -18,6 +18,12 @@ _NAMES_ITS_DRIVER_THREAD = (2, 22)
 # Where Keras 3 and Keras 2 define CallbackList. A hook on these runs in time whichever package is imported first.
 CALLBACK_LIST_MODULES = ("keras.src.callbacks.callback_list", "tf_keras.src.callbacks")
 
+# The ops whose GPU kernels count the rows of their result, by the module that the public functions look them up in.
+_SIZED_BY_VALUES = {
+    "ops.gen_array_ops": ("where", "unique", "unique_with_counts"),
+    "ops.gen_image_ops": ("non_max_suppression_v3", "non_max_suppression_v4"),
+}
+
 _listing = threading.local()
 
 
@@ -203,3 +209,26 @@ def global_generator_states() -> list[Any]:
         )
     states = [generator.state for generator in generators if generator]
     return [state if isinstance(state, imported("tensorflow").Variable) else state.value for state in states]
+
+
+def function_type() -> Any:
+    """The class of what ``tf.function`` returns."""
+    return _private("eager.polymorphic_function.polymorphic_function").Function
+
+
+def call_before_sizing_by_values(callback: Callable[[str], None]) -> None:
+    """Call back with the name of each op whose result's size is counted on a GPU. XLA takes the largest size."""
+    import wrapt
+
+    def announce(operation: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+        graph = _private("framework.ops").get_default_graph()
+        is_compiled = _private("ops.control_flow_util").GraphOrParentsInXlaContext(graph)
+        is_in_dataset = any("/data/ops/" in frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
+        is_text = any(getattr(value, "dtype", None) == "string" for value in args)
+        if not (is_compiled or is_in_dataset or is_text or "CPU" in _private("eager.context").context().device_name):
+            callback(operation.__name__)
+        return operation(*args, **kwargs)
+
+    for module, names in _SIZED_BY_VALUES.items():
+        for name in names:
+            wrapt.wrap_function_wrapper(_private(module), name, announce)

@@ -3,7 +3,7 @@
 PYTEST_DONT_REWRITE, for the same reason as in ``memkit``.
 """
 
-from memkit_torch import batches, gradients, holders, layers, limits, messages, remedies, steps, usage
+from memkit_torch import batches, dry_run, gradients, holders, layers, limits, messages, remedies, steps, usage
 
 
 class TorchBackend:
@@ -38,6 +38,8 @@ class TorchBackend:
     save_random_state = staticmethod(batches.save_random_state)
     observe_piece = staticmethod(layers.observe_piece)
     gradient_step = staticmethod(gradients.gradient_step)
+
+    join_dry_run = staticmethod(dry_run.join_dry_run)
 
 
 backend = TorchBackend()

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 from memkit.plugins import imported
@@ -139,3 +140,95 @@ def call_before_generating(generator_type: Any, callback: Callable[[int | None],
         callback(None if padding is None else int(padding))
 
     generator_type._prepare_special_tokens = prepare_and_tell
+
+
+# Dry runs. These start while PyTorch's import is ending, when `imported` does not see it yet.
+
+INDUCTOR_CONFIG = "torch._inductor.config"
+
+
+def dispatch_mode(dispatch: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> Any:
+    """A mode that passes each operation on plain tensors to ``dispatch``. A subclass first takes its own apart."""
+
+    def __torch_dispatch__(self: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind is not plain for kind in types):
+            return NotImplemented
+        return dispatch(function, args, kwargs or {})
+
+    plain = sys.modules["torch"].Tensor
+    mode = type("DryRunMode", (import_module("torch.utils._python_dispatch").TorchDispatchMode,), {})
+    mode.__torch_dispatch__ = __torch_dispatch__  # type: ignore[attr-defined]  # set late, or it would import the compiler
+    return mode()
+
+
+def push_dispatch_mode(mode: Any) -> None:
+    """For this thread alone. Entering the mode would also set flags of the whole process."""
+    sys.modules["torch"]._C._push_on_torch_dispatch_stack(mode)
+
+
+def pop_dispatch_mode(mode: Any) -> bool:
+    """Remove the mode if it is this thread's innermost one, and tell whether it was."""
+    is_innermost = import_module("torch.utils._python_dispatch")._get_current_dispatch_mode() is mode
+    if is_innermost:
+        sys.modules["torch"]._C._pop_torch_dispatch_stack(None)
+    return is_innermost
+
+
+def written_arguments(operation: Any) -> tuple[tuple[int, str], ...]:
+    arguments = enumerate(operation._schema.arguments)
+    return tuple((at, one.name) for at, one in arguments if one.alias_info and one.alias_info.is_write)
+
+
+def argument(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], name: str) -> Any:
+    """The value that an operation was given under this name, or else its default, or else ``None``."""
+    for at, one in enumerate(operation._schema.arguments):
+        if one.name == name:
+            return args[at] if at < len(args) else kwargs.get(name, one.default_value)
+    return None
+
+
+def host_alias(tensor: Any) -> Any:
+    """A CPU tensor over the memory of one on a pretend card."""
+    torch, storage = sys.modules["torch"], tensor.untyped_storage()
+    alias = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), torch.device("cpu"), storage.nbytes())
+    empty = torch.empty(0, dtype=tensor.dtype, device="cpu")
+    return empty.set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def local_storage(tensor: Any) -> Any:
+    """The storage of a tensor, or of this rank's shard of it. ``None`` for other tensors that have none."""
+    try:
+        with sys.modules["torch"]._C.DisableTorchFunction():
+            return getattr(tensor, "_local_tensor", tensor).untyped_storage()
+    except (RuntimeError, ValueError):
+        return None
+
+
+def own_tensors(module: Any) -> list[Any]:
+    """A module's parameters and buffers, without its children's, and without running any code of its own."""
+    stores = (vars(module).get(name, {}) for name in ("_parameters", "_buffers"))
+    return [tensor for store in stores for tensor in store.values() if tensor is not None]
+
+
+def wrap_data_loaders(start: Callable[..., Any], advance: Callable[..., Any]) -> None:
+    """Put wrapt's wrappers around every loader's ``__iter__``, and its iterator's ``__next__``."""
+    import wrapt
+
+    wrapt.wrap_function_wrapper("torch.utils.data.dataloader", "DataLoader.__iter__", start)
+    wrapt.wrap_function_wrapper("torch.utils.data.dataloader", "_BaseDataLoaderIter.__next__", advance)
+
+
+def second_iterator(loader: Any) -> Any:
+    """``iter(loader)`` would restart the one in use, if the loader's workers are persistent."""
+    return loader._get_iterator()
+
+
+def compiled_code_has_read_shapes() -> bool:
+    """Whether the compiler has left to eager code an operation whose result's shape depends on values."""
+    reasons = import_module("torch._dynamo.utils").counters["graph_break"]
+    return any("dynamic shape operator" in reason.lower() for reason in reasons)
+
+
+def fake_store() -> Any:
+    """Importing its module also registers the backend ``"fake"``."""
+    return import_module("torch.testing._internal.distributed.fake_pg").FakeStore()

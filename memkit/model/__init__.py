@@ -2,6 +2,7 @@
 
 from memkit.model._diagnosis import Category, Cause, Diagnosis, Holder, Origin, Remedy, Situation
 from memkit.model._errors import LimitError, MemkitError, MemkitWarning
+from memkit.model._estimate import Estimate
 from memkit.model._failure import Allocator, Device, Failure, Phase, Process, Tensor
 from memkit.model._limits import Cap, Limits
 from memkit.model._sizes import format_size, parse_size
@@ -16,6 +17,7 @@ __all__ = [
     "Device",
     "DeviceUsage",
     "Diagnosis",
+    "Estimate",
     "Failure",
     "Growth",
     "Holder",

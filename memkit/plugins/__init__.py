@@ -20,6 +20,7 @@ from memkit.plugins._contract import (
     ResetsPeaks,
     SplitsBatches,
 )
+from memkit.plugins._dry_runs import DryRun, JoinsDryRuns, Peak
 from memkit.plugins._formats import Excerpt, Format, Role
 from memkit.plugins._helpers import has_cuda_context, imported, is_library_file, when_imported, with_allocator
 from memkit.plugins._libraries import DescribesPools, RecognisesWorkloads, equal_pieces, keyword_remedy
@@ -41,6 +42,7 @@ __all__ = [
     "CountsSteps",
     "Damage",
     "DescribesPools",
+    "DryRun",
     "Excerpt",
     "FindsDamage",
     "FindsDevices",
@@ -50,9 +52,11 @@ __all__ = [
     "GradientStep",
     "GuardsTrials",
     "Holding",
+    "JoinsDryRuns",
     "ListsHolders",
     "ObservesPieces",
     "OffersRemedies",
+    "Peak",
     "PieceObserver",
     "Pool",
     "ReadsDatasets",

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 from memkit.model import Device
+from memkit.plugins._dry_runs import JoinsDryRuns
 from memkit.plugins._formats import Format
 from memkit.plugins._libraries import DescribesPools, RecognisesWorkloads
 from memkit.plugins._observing import AnnouncesCleanup, CountsSteps, FindsDamage
@@ -196,4 +197,5 @@ CAPABILITIES: tuple[type, ...] = (
     CountsSteps,
     AnnouncesCleanup,
     FindsDamage,
+    JoinsDryRuns,
 )

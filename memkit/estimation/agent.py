@@ -1,0 +1,160 @@
+"""What ``estimate`` does inside each Python process of the job."""
+
+import atexit
+import os
+import signal
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn
+
+from attrs import evolve, frozen
+
+from memkit.estimation.progress import MOST_PASSES, Progress
+from memkit.estimation.uploads import stop_uploads
+from memkit.machine import confinement
+from memkit.model import Device, Diagnosis, format_size
+from memkit.plugins import CountsSteps, JoinsDryRuns, Peak, when_imported
+from memkit.plugins._registry import capable, describe
+from memkit.processes.messages import Mailbox
+from memkit.simulator.cards import MAX_CARDS
+from memkit.watching import hooks
+
+# The subjects of an agent's messages.
+STARTED, STATUS, OUTCOME, STOPPED = "started", "status", "outcome", "stopped"
+_PASSES_BETWEEN_NEWS = 10
+_NOTHING = Peak(allocated_bytes=0, needed_bytes=0, live_bytes=0)
+
+
+@frozen(kw_only=True)
+class Outcome:
+    """What one process found."""
+
+    peak: Peak | None = None
+    steps: int = 0
+    notes: tuple[str, ...] = ()
+    doubt: str | None = None
+    """Why the peak cannot be relied on."""
+    ran_out: bool = False
+    diagnosis: Diagnosis | None = None
+
+
+def start(settings: dict[str, Any]) -> None:
+    agent = _Agent(Mailbox(settings["mailbox"]), Device(**settings["card"]), settings["ranks"], settings["steps"])
+    confinement.intercept(_first_cards)
+    stop_uploads()
+    hooks.install()
+    hooks.observers.append(agent.explained)
+    atexit.register(agent.leave)
+    for _, counter in capable(CountsSteps):
+        counter.count_steps(agent.end_step)
+    for backend, joiner in capable(JoinsDryRuns):
+        when_imported(backend.module or "sys", partial(agent.admit, backend.name, joiner))
+
+
+def _first_cards(setting: str | None) -> str:
+    """A job that picks GPU 3 of its real machine gets the first pretend card."""
+    if setting in ("", "-1"):
+        return ""
+    return ",".join(map(str, range(len(setting.split(",")) if setting else MAX_CARDS)))
+
+
+class _Agent:
+    """The ``DryRun`` that backends see."""
+
+    def __init__(self, mailbox: Mailbox, card: Device, ranks: int, steps: int | None) -> None:
+        self.card, self.ranks = card, ranks
+        self._mailbox = mailbox
+        self._progress = Progress(steps)
+        self._gauges: list[Callable[[], Peak | None]] = []
+        self._notes: dict[str, None] = {}
+        self._reached: set[str] = set()
+        self._diagnosis: Diagnosis | None = None
+        mailbox.leave(STARTED)
+
+    def admit(self, name: str, joiner: JoinsDryRuns, module: object) -> None:
+        try:
+            self._gauges.append(joiner.join_dry_run(self))
+        except Exception as error:
+            self.give_up(f"The memkit backend {name!r} could not join the run: {describe(error)}")
+
+    @property
+    def steps(self) -> int:
+        return self._progress.steps
+
+    @property
+    def is_steady(self) -> bool:
+        return self._progress.is_steady
+
+    def expect_steps(self, optimizer: object) -> None:
+        self._progress.expect_steps(optimizer)
+
+    def end_step(self, optimizer: object) -> None:
+        self._reached.add("training")
+        peak = self._peak()
+        is_enough = self._progress.end_step(optimizer, peak or _NOTHING)
+        self._tell_status(f"step {self.steps}", peak)
+        if is_enough:
+            self._stop(f"step {self.steps}", self._doubt_from_growth())
+
+    def end_pass(self, *, trains: bool) -> None:
+        self._reached.add("training" if trains else "evaluation")
+        peak, progress = self._peak(), self._progress
+        is_enough = progress.end_pass(peak or _NOTHING)
+        if progress.passes % _PASSES_BETWEEN_NEWS == 0:
+            self._tell_status(f"pass {progress.passes}", peak)
+        if not is_enough:
+            return
+        is_unfinished = progress.passes >= MOST_PASSES and (progress.awaits_optimizer or not progress.is_steady)
+        doubt = f"After {MOST_PASSES:,} passes the job's memory was still rising, or its optimizer had made no step."
+        self._stop(f"{progress.passes} passes", doubt if is_unfinished else None)
+
+    def note(self, sentence: str) -> None:
+        self._notes[sentence] = None
+
+    def give_up(self, reason: str) -> NoReturn:
+        self._end_job(reason)
+
+    def explained(self, error: BaseException, diagnosis: Diagnosis) -> None:
+        self._diagnosis = self._diagnosis or diagnosis
+        self._report(None)
+
+    def leave(self) -> None:
+        if not self._diagnosis:  # the program may have put its own hook in place of memkit's
+            hooks.explain_uncaught(getattr(sys, "last_value", None))
+        self._report(None)
+
+    def _peak(self) -> Peak | None:
+        """Two frameworks on one card each keep a pool, so their needs add up."""
+        peaks = sorted(filter(None, (gauge() for gauge in self._gauges)), key=lambda peak: peak.allocated_bytes)
+        return evolve(peaks[-1], needed_bytes=sum(peak.needed_bytes for peak in peaks)) if peaks else None
+
+    def _tell_status(self, position: str, peak: Peak | None) -> None:
+        self._mailbox.leave(STATUS, f"{position}, {format_size(peak.needed_bytes)} so far" if peak else position)
+
+    def _doubt_from_growth(self) -> str | None:
+        if growth := self._progress.growth_per_step():
+            return f"Live memory grows by {format_size(growth)} a step, so the need depends on how long the job runs."
+        return None
+
+    def _stop(self, position: str, doubt: str | None) -> NoReturn:
+        missed = ", ".join(phase for phase in ("training", "evaluation", "saving") if phase not in self._reached)
+        self.note(f"The job was stopped after {position}. Not reached: {missed} and whatever else follows.")
+        if self._progress.awaits_optimizer:
+            self.note("One of the job's optimizers made no step, so its state is not counted.")
+        self._end_job(doubt)
+
+    def _end_job(self, doubt: str | None) -> NoReturn:
+        self._report(doubt)
+        self._mailbox.leave(STOPPED)
+        os.killpg(0, signal.SIGKILL)  # the job has a session to itself, and its handlers must not save anything
+        raise SystemExit
+
+    def _report(self, doubt: str | None) -> None:
+        peak = self._peak()
+        ran_out = peak is not None and peak.failures > self._progress.failures_survived
+        notes = tuple(self._notes)
+        outcome = Outcome(
+            peak=peak, steps=self.steps, notes=notes, doubt=doubt, ran_out=ran_out, diagnosis=self._diagnosis
+        )
+        self._mailbox.leave(OUTCOME, outcome)

@@ -1,0 +1,119 @@
+"""``estimate``."""
+
+import os
+from collections.abc import Callable, Sequence
+
+from attrs import evolve
+
+from memkit.estimation.agent import Outcome
+from memkit.estimation.gpus import LARGEST_MIB, Gpu, choose, smallest_for
+from memkit.estimation.progress import FEWEST_STEPS
+from memkit.estimation.trial import Job, run_on
+from memkit.model import Estimate, MemkitError
+from memkit.model._sizes import MIB
+from memkit.processes.agents import isolating_flag
+from memkit.simulator.build import library
+
+_NEAR_MISS = "It ran out, but by less than the CUDA context is presumed to cost, so a real card may just hold it."
+_RECOVERED = "The job ran out of memory, caught the error and went on."
+_FROM_LARGER_CARD = "The need was measured on a card with no limit, where the pool may grow a little beyond it."
+
+
+def estimate(
+    command: Sequence[str | os.PathLike[str]], *, gpu: str | int | None = None, gpus: int = 1, steps: int | None = None
+) -> Estimate:
+    """Tell whether a job will fit on a GPU, by running it for a few steps on a pretend one.
+
+    The job is not edited, no GPU is needed or used, and whatever the job writes is thrown away.
+
+    :param command: The command as a list, as for ``subprocess.run``. memkit must be installed in its Python.
+    :param gpu: A card's name, such as ``"A100-40GB"``, or a size, such as ``"24GiB"``. By default, this machine's card.
+    :param gpus: The number of ranks of a distributed job. The estimate is then for one of them.
+    :param steps: How many optimizer steps to run, though never under 3. By default, until the peak stops rising.
+    :returns: The verdict with its figures. A job that fails or cannot be simulated gets ``"unknown"``, and a reason.
+    :raises MemkitError: If an argument is wrong, or this machine cannot run the simulator or protect your files.
+
+    Example::
+
+        result = memkit.estimate(["python", "train.py"], gpu="A100-40GB")
+        if result.verdict != "fits":
+            print(result)
+    """
+    with open(os.devnull, "w") as nowhere:
+        return estimate_aloud(command, gpu, gpus, steps, nowhere.fileno(), lambda status: None)
+
+
+def estimate_aloud(
+    command: Sequence[str | os.PathLike[str]],
+    gpu: str | int | None,
+    gpus: int,
+    steps: int | None,
+    output: int,
+    on_status: Callable[[str], None],
+) -> Estimate:
+    """The same, with the job's output sent to a file descriptor, and a line on its progress now and then."""
+    arguments = _checked_command(command)
+    _check_count("gpus", gpus)
+    if steps is not None:
+        _check_count("steps", steps)
+    card = choose(gpu)
+    on_status("preparing the simulator")
+    try:
+        library()
+    except RuntimeError as error:
+        raise MemkitError(str(error)) from None
+    job = Job(
+        command=arguments, ranks=gpus, steps=steps and max(steps, FEWEST_STEPS), output=output, on_status=on_status
+    )
+    outcome = run_on(card, job)
+    return _after_running_out(card, job, outcome) if outcome.ran_out else _from_outcome(card, outcome)
+
+
+def _checked_command(command: Sequence[str | os.PathLike[str]]) -> list[str]:
+    is_list = isinstance(command, list | tuple) and all(isinstance(part, str | os.PathLike) for part in command)
+    if not is_list or not command:
+        raise MemkitError(f"give the command as a list of words, such as ['python', 'train.py'], not {command!r}")
+    arguments = [os.fspath(part) for part in command]
+    if flag := isolating_flag(arguments):
+        raise MemkitError(f"drop {flag}: with it Python ignores PYTHONPATH, through which memkit enters the job")
+    return arguments
+
+
+def _check_count(name: str, value: object) -> None:
+    if type(value) is not int or value < 1:
+        raise MemkitError(f"{name} must be a whole number from 1 up, not {value!r}")
+
+
+def _from_outcome(card: Gpu, outcome: Outcome) -> Estimate:
+    peak = outcome.peak
+    unknown = Estimate(verdict="unknown", gpu=card.name, total_bytes=card.mib * MIB, steps=outcome.steps)
+    if outcome.doubt or outcome.ran_out or peak is None:
+        return evolve(unknown, notes=(outcome.doubt or "It runs out on a card of any size.", *outcome.notes))
+    return evolve(
+        unknown,
+        verdict="fits" if card.has_room_for(peak.needed_bytes) and not peak.failures else "tight",
+        allocated_bytes=peak.allocated_bytes,
+        reserved_bytes=peak.reserved_bytes,
+        needed_bytes=peak.needed_bytes,
+        where=peak.where,
+        holders=peak.holders,
+        smallest_gpu=smallest_for(peak.needed_bytes, card),
+        notes=(_RECOVERED, *outcome.notes) if peak.failures else outcome.notes,
+    )
+
+
+def _after_running_out(card: Gpu, job: Job, failed: Outcome) -> Estimate:
+    """A failure shows only how far the job came, so it runs again with room to finish."""
+    whole = _from_outcome(card, run_on(card._replace(name="a card with no limit", mib=LARGEST_MIB), job))
+    whole = evolve(whole, verdict="does_not_fit", diagnosis=failed.diagnosis)
+    if whole.needed_bytes is None:
+        return evolve(whole, notes=(f"The whole need is not known. {whole.notes[0]}", *whole.notes[1:]))
+    live_bytes = sum(holder.bytes for holder in whole.holders)
+    is_fragmented = whole.reserved_bytes is not None and live_bytes + card.context_mib * MIB <= whole.total_bytes
+    if is_fragmented:
+        near = _from_outcome(
+            card, run_on(card._replace(name="a slightly larger card", mib=card.mib + card.context_mib), job)
+        )
+        if near.needed_bytes is not None:
+            return evolve(near, verdict="tight", notes=(_NEAR_MISS, *near.notes), diagnosis=failed.diagnosis)
+    return evolve(whole, notes=(_FROM_LARGER_CARD, *whole.notes))

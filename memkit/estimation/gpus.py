@@ -1,0 +1,94 @@
+"""The cards that can be asked for by name. The manual gives the source of each figure."""
+
+import re
+from typing import NamedTuple
+
+from memkit.machine import nvml
+from memkit.machine.visibility import Visibility
+from memkit.model import MemkitError, parse_size
+from memkit.model._sizes import MIB
+
+# The simulator leaves out cuDNN's workspace, and a context's cost varies with the driver and the kernels in use.
+_MARGIN_FACTOR = 1.06
+_MARGIN_BYTES = 512 * MIB
+# From here on, attention has its leanest kernels and bfloat16 is native.
+_AMPERE = (8, 0)
+_SMALLEST_MIB = 1024
+LARGEST_MIB = 2_000_000
+
+
+class Gpu(NamedTuple):
+    name: str
+    mib: int
+    """The total that CUDA reports."""
+    capability: tuple[int, int] = _AMPERE
+    context_mib: int = 500
+
+    def has_room_for(self, needed_bytes: int) -> bool:
+        return needed_bytes * _MARGIN_FACTOR + _MARGIN_BYTES <= self.mib * MIB
+
+
+KNOWN = (
+    Gpu("RTX-3060", 11_938, (8, 6), 290),
+    Gpu("T4", 14_909, (7, 5), 140),
+    Gpu("V100-16GB", 16_160, (7, 0), 500),
+    Gpu("A10", 22_518, (8, 6), 290),
+    Gpu("L4", 22_565, (8, 9), 420),
+    Gpu("A10G", 22_587, (8, 6), 290),
+    Gpu("RTX-4090", 24_084, (8, 9), 450),
+    Gpu("RTX-A5000", 24_114, (8, 6), 360),
+    Gpu("RTX-3090", 24_125, (8, 6), 360),
+    Gpu("RTX-5090", 32_117, (12, 0), 600),
+    Gpu("A100-40GB", 40_339, (8, 0), 500),
+    Gpu("L40S", 45_486, (8, 9), 420),
+    Gpu("RTX-A6000", 48_676, (8, 6), 360),
+    Gpu("H100", 81_009, (9, 0), 680),
+    Gpu("A100-80GB", 81_049, (8, 0), 500),
+    Gpu("H200", 143_156, (9, 0), 680),
+    Gpu("B200", 182_631, (10, 0), 680),
+)
+_OTHER_NAMES = {"h10080gb": "h100", "v100": "v10016gb"}
+
+
+def choose(wanted: str | int | None) -> Gpu:
+    """The card of this name or size, or else the first one of this machine."""
+    if wanted is None:
+        return _own_card()
+    if not isinstance(wanted, str | int) or isinstance(wanted, bool):
+        raise MemkitError(f"gpu must be a card's name or a size, not {wanted!r}")
+    key = _OTHER_NAMES.get(_key(str(wanted)), _key(str(wanted)))
+    if known := [gpu for gpu in KNOWN if _key(gpu.name) == key]:
+        return known[0]
+    try:
+        mib = parse_size(str(wanted), binary=True) // MIB  # as on a card's box, 24GB is 24 GiB
+    except ValueError:
+        mib = 0
+    if not _SMALLEST_MIB <= mib <= LARGEST_MIB:
+        names = ", ".join(sorted(gpu.name for gpu in KNOWN))
+        raise MemkitError(
+            f"{wanted!r} is not a card: give a size from 1GiB to 1.9TiB, such as 24GiB, or one of {names}"
+        )
+    return Gpu(str(wanted), mib)
+
+
+def _key(name: str) -> str:
+    return re.sub(r"nvidia|geforce|tesla|rtx|[\s_-]", "", name.lower())
+
+
+def _own_card() -> Gpu:
+    """NVML tells this without opening a context."""
+    card = next(iter(Visibility().numbered()), None)
+    if card is None or card.total_bytes is None:
+        raise MemkitError("this machine has no NVIDIA card to imitate, so name one, as in: --gpu A100-40GB")
+    capability = nvml.capability(card) or _AMPERE
+    context_mib = max(gpu.context_mib for gpu in KNOWN if gpu.capability == capability or gpu.capability == _AMPERE)
+    return Gpu(card.name or "this machine's card", card.total_bytes // MIB, capability, context_mib)
+
+
+def smallest_for(needed_bytes: int, measured_on: Gpu) -> str | None:
+    """A need that was measured with Ampere's kernels says nothing of an older card."""
+    for gpu in KNOWN:
+        context_change = (gpu.context_mib - measured_on.context_mib) * MIB
+        if gpu.capability >= min(measured_on.capability, _AMPERE) and gpu.has_room_for(needed_bytes + context_change):
+            return gpu.name
+    return None

@@ -1,0 +1,129 @@
+"""Follows where the job is: in which phase of a step, and in which module."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
+from weakref import WeakValueDictionary
+
+from memkit.plugins import DryRun
+from memkit_torch.dry_run.tensors import tensors_in
+
+Phase = Literal["setup", "forward", "inference", "backward", "optimizer", "between"]
+
+# A job that uses no module has made a pass after this many operations.
+_OPERATIONS_IN_A_PASS = 1000
+
+
+class Passes:
+    def __init__(self, run: DryRun, torch: Any) -> None:
+        import wrapt
+
+        self._run, self._torch = run, torch
+        self.phase: Phase = "setup"
+        self.before_change: Callable[[], None] = lambda: None
+        self.modules: WeakValueDictionary[int, Any] = WeakValueDictionary()
+        """Those that have a parameter or were called."""
+        self.optimizers: WeakValueDictionary[int, Any] = WeakValueDictionary()
+        self.batches_vary = False
+        self._sizes: dict[int, int] = {}
+        self._thread = threading.local()
+        self._is_stepping = False
+        self._loose_operations = 0
+        self._hooks: list[Any] = []
+        self._hook_modules()
+        torch.nn.modules.module.register_module_parameter_registration_hook(self._register)
+        optimizers = sys.modules["torch.optim.optimizer"]
+        optimizers.register_optimizer_step_pre_hook(self._before_step)
+        optimizers.register_optimizer_step_post_hook(self._after_step)
+        wrapt.wrap_function_wrapper(optimizers, "Optimizer.__init__", self._construct_optimizer)
+        wrapt.wrap_function_wrapper(torch.autograd, "backward", self._backward)
+
+    @property
+    def _stack(self) -> list[Any]:
+        stack: list[Any] = vars(self._thread).setdefault("stack", [])
+        return stack
+
+    @property
+    def module(self) -> int | None:
+        """The ``id`` of the innermost module that is running."""
+        return id(self._stack[-1]) if self._stack else None
+
+    def _change(self, phase: Phase) -> None:
+        self.before_change()
+        self.phase = phase
+        self._loose_operations = 0
+
+    def _register(self, module: Any, name: str, parameter: object) -> None:
+        self.modules[id(module)] = module
+
+    def _hook_modules(self) -> None:
+        hooks = self._torch.nn.modules.module
+        self._hooks = [
+            hooks.register_module_forward_pre_hook(self.enter),
+            hooks.register_module_forward_hook(self.leave, always_call=True),
+        ]
+
+    @contextmanager
+    def unhooked(self) -> Iterator[None]:
+        was_hooked = bool(self._hooks)
+        while self._hooks:
+            self._hooks.pop().remove()
+        try:
+            yield
+        finally:
+            if was_hooked:
+                self._hook_modules()
+
+    def enter(self, module: Any, inputs: object) -> None:
+        self.modules[id(module)] = module
+        if not self._stack and self.phase != "backward":  # where checkpointed modules run again
+            trains = self._torch.is_grad_enabled()
+            self._change("forward" if trains else "inference")
+            size = sum(tensor.numel() for tensor in tensors_in(inputs))
+            self.batches_vary |= trains and size > self._sizes.setdefault(id(module), size)
+        self._stack.append(module)
+
+    def leave(self, module: Any, inputs: object, output: object) -> None:
+        if not self._stack or self._stack[-1] is not module:
+            return
+        self._stack.pop()
+        # A transform or a loss is a module too, and a dataset's transforms run on the host.
+        if not self._stack and self.phase != "backward" and _has_weights(module):
+            self._run.end_pass(trains=self.phase == "forward")
+
+    def count_operation(self) -> None:
+        if self._stack or self.phase in ("backward", "optimizer"):
+            return
+        self._loose_operations += 1
+        if self._loose_operations % _OPERATIONS_IN_A_PASS == 0:
+            self._run.end_pass(trains=True)
+
+    def _backward(self, backward: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+        if self.phase == "backward":  # a reentrant checkpoint
+            return backward(*args, **kwargs)
+        self._change("backward")
+        try:
+            return backward(*args, **kwargs)
+        finally:
+            self._change("optimizer" if self._is_stepping else "between")
+
+    def _construct_optimizer(self, construct: Callable[..., None], optimizer: Any, args: Any, kwargs: Any) -> None:
+        construct(*args, **kwargs)
+        self.optimizers[id(optimizer)] = optimizer
+        self._run.expect_steps(optimizer)
+
+    def _before_step(self, *arguments: object) -> None:
+        if not self._torch.compiler.is_compiling():
+            self._is_stepping = True  # a closure may yet run both passes
+            self._change("optimizer")
+
+    def _after_step(self, *arguments: object) -> None:
+        if not self._torch.compiler.is_compiling():
+            self._is_stepping = False
+            self._change("between")
+
+
+def _has_weights(module: Any) -> bool:
+    return not hasattr(module, "parameters") or next(module.parameters(), None) is not None

@@ -1,0 +1,116 @@
+"""Answers the operations whose result is a number or a shape that depends on values, or that the simulator lacks."""
+
+import re
+from typing import Any
+
+from memkit.plugins import DryRun
+from memkit_torch.dry_run.operations import Call
+from memkit_torch.dry_run.tensors import replaced, tensors_in, users_line
+from memkit_torch.dry_run.values import FLOAT_STAND_IN, Trust, Values
+
+_INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
+# Metrics use these on predictions, and their results are small whatever the values.
+_TALLIES = re.compile(r"bincount|_?unique\w*")
+_SOLVERS = re.compile(r"_?linalg_(?!vector_norm|cross|matrix_exp|check_errors)\w+|cholesky\w*|geqrf|ormqr")
+# A solver's workspace is not known, which matters little for a matrix up to this size.
+_LARGEST_SOLVED_BYTES = 4 << 20
+_BECOMES_A_COUNT = re.compile(r"\b(int|round|ceil|floor|range)\(")
+
+
+class Questions:
+    def __init__(self, run: DryRun, torch: Any, values: Values) -> None:
+        self._run, self._torch, self._values = run, torch, values
+
+    def answer(self, call: Call) -> Any:
+        """``NotImplemented`` for an operation that is none of these."""
+        name = call.operation.name
+        if name == "_local_scalar_dense":
+            return self._read(call)
+        if name in ("equal", "allclose"):
+            return all(map(self._values.trust, call.tensors)) and self._values.run_on_host(call)
+        if name in _INDEXING:
+            return self._index(call)
+        if name == "masked_select":
+            source, mask = self._torch.broadcast_tensors(*call.args)
+            return source[tuple(self._positions(mask))]
+        if name in ("nonzero", "nms") or _TALLIES.fullmatch(name) or self._repeats_by_values(call):
+            return self._shaped_by_values(call)
+        if name.startswith("_fft_") or _SOLVERS.fullmatch(name):
+            return self._shaped_only(call)
+        if name in ("_linalg_check_errors", "_nested_tensor_from_mask_left_aligned"):
+            return None if name == "_linalg_check_errors" else False  # no error; and no way into nested tensors
+        return NotImplemented
+
+    def _read(self, call: Call) -> Any:
+        tensor = call.tensors[0]
+        trust = self._values.trust(tensor)
+        if trust == Trust.GUESSED and tensor.dtype == self._torch.bool:
+            self._run.note(
+                f"At {users_line().place} the job tests a value that was not computed, so it may go another way."
+            )
+        if trust:
+            return call.run()
+        line = users_line()
+        if not tensor.is_floating_point() or _BECOMES_A_COUNT.search(line.source):
+            self._run.give_up(
+                f"At {line.place} the job takes a count from values that a pretend card does not compute."
+            )
+        return FLOAT_STAND_IN
+
+    def _require(self, tensors: list[Any], least: Trust, what: str) -> Trust:
+        trust = min(map(self._values.trust, tensors))
+        if trust < least:
+            self._run.give_up(
+                f"At {users_line().place} the size of a tensor ({what}) depends on values that a pretend card does not "
+                "compute."
+            )
+        if trust < Trust.TRUE:
+            self._run.note("Some sizes depend on the model's choices, such as its experts, which were spread evenly.")
+        return trust
+
+    def _repeats_by_values(self, call: Call) -> bool:
+        return call.operation.name == "repeat_interleave" and call.kwargs.get("output_size") is None
+
+    def _shaped_by_values(self, call: Call) -> Any:
+        name = call.operation.name
+        trust = self._require(call.tensors, Trust.GUESSED if _TALLIES.fullmatch(name) else Trust.PLAUSIBLE, name)
+        device = call.tensors[0].device
+        result = replaced(self._values.run_on_host(call), lambda values: self._values.to_card(values, device, trust))
+        return tuple(result) if isinstance(result, list) else result
+
+    def _positions(self, mask: Any) -> list[Any]:
+        trust = self._require([mask], Trust.PLAUSIBLE, "selected by a mask")
+        return list(self._values.to_card(self._values.on_host(mask).nonzero(), mask.device, trust).unbind(1))
+
+    def _index(self, call: Call) -> Any:
+        """PyTorch would turn a mask into positions on the card, out of sight."""
+        source, indices, *rest = call.args
+        masks = [
+            index
+            for index in tensors_in(indices)
+            if index.is_cuda and index.dtype in (self._torch.bool, self._torch.uint8)
+        ]
+        is_masked_fill = (
+            bool(rest)
+            and len(tensors_in(indices)) == 1
+            and rest[0].numel() == 1
+            and rest[0].is_cpu
+            and not any(rest[1:2])
+        )
+        if not masks or is_masked_fill:
+            return NotImplemented
+        parts = [self._positions(index) if any(index is mask for mask in masks) else [index] for index in indices]
+        return self._values.run(call.with_args(source, [index for part in parts for index in part], *rest))
+
+    def _shaped_only(self, call: Call) -> Any:
+        """cuFFT and cuSOLVER do not run on the simulator, but the shapes of their results are known."""
+        name, source = call.operation.name, call.tensors[0]
+        if call.written or (_SOLVERS.fullmatch(name) and source.nbytes > _LARGEST_SOLVED_BYTES):
+            self._run.give_up(f"At {users_line().place} the job calls {name}, which is not simulated.")
+        self._run.note(f"The workspace of {name} is not simulated, and was taken to be as large as its result.")
+        shapes = call.operation.function(*replaced(call.args, lambda tensor: tensor.to("meta")), **call.kwargs)
+        result = replaced(shapes, lambda shape: self._torch.empty_like(shape, device=source.device))
+        self._torch.empty(
+            sum(tensor.nbytes for tensor in tensors_in(result)), dtype=self._torch.uint8, device=source.device
+        )
+        return tuple(result) if isinstance(result, list) else result
