@@ -13,7 +13,7 @@ from memkit.model._value import Value
 
 @frozen(kw_only=True)
 class Estimate(Value):
-    """What a job needs of one card. Where the verdict is ``"unknown"``, the first note says why and no need is given."""
+    """What a job needs of one card. Where the verdict is ``"unknown"``, the first note says why."""
 
     schema: int = 1
     verdict: Literal["fits", "tight", "does_not_fit", "unknown"]
