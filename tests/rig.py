@@ -46,6 +46,7 @@ class Machine:
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "USE_HUB_KERNELS": "0",
             "WANDB_MODE": "disabled",
+            "MEMKIT_CLAIMS": str(self.folder / "claims"),
         }
         self.environment = os.environ | quiet | variables
         self.add_path(TESTS)

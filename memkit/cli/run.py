@@ -17,7 +17,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     cap = parser.add_mutually_exclusive_group()
     cap.add_argument("--fraction", type=float, metavar="F", help="the part of each GPU for each process, such as 0.5")
     cap.add_argument("--max-memory", metavar="SIZE", help="the size for each process on each GPU, such as 6GiB")
-    parser.add_argument("--devices", type=_devices, metavar="N,N", help="the GPUs to keep visible, such as 0,1")
+    parser.add_argument(
+        "--devices",
+        type=_devices,
+        metavar="N,N|auto[:N]",
+        help="the GPUs to keep visible, such as 0,1; auto picks one that has room, and auto:2 two",
+    )
+    parser.add_argument("--wait", action="store_true", help="queue until the GPUs have room")
+    parser.add_argument("--timeout", type=_seconds, metavar="SECONDS", help="queue for at most this long")
     parser.add_argument(
         "--shares", type=_shares, metavar="NAME=W,...", help="each framework's weight; 0 means CPU only"
     )
@@ -26,11 +33,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND ...")
 
 
-def _devices(text: str) -> list[int]:
+def _devices(text: str) -> list[int] | str:
+    if text.startswith("auto"):
+        return text
     try:
         return [int(number) for number in text.split(",")]
     except ValueError:
-        raise argparse.ArgumentTypeError(f"give numbers with commas, such as 0,1, not {text!r}") from None
+        raise argparse.ArgumentTypeError(f"give numbers with commas, such as 0,1, or auto, not {text!r}") from None
+
+
+def _seconds(text: str) -> float:
+    with suppress(ValueError):
+        if float(text) >= 0:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"give a number of seconds, such as 3600, not {text!r}")
 
 
 def _shares(text: str) -> dict[str, float]:
@@ -42,6 +58,7 @@ def _shares(text: str) -> dict[str, float]:
 
 def execute(options: argparse.Namespace) -> int:
     from memkit.launch.launcher import CannotStart, launch
+    from memkit.launch.settings import Settings
     from memkit.model import MemkitError, MemkitWarning
 
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
@@ -52,8 +69,9 @@ def execute(options: argparse.Namespace) -> int:
     if options.no_grow:
         limit["grow"] = False
     warnings.simplefilter("always", MemkitWarning)  # PYTHONWARNINGS is meant for the command
+    wait = options.wait if options.timeout is None else options.timeout
     try:
-        status, (diagnosis, remark) = launch(command, limit, options.devices, options.report)
+        status, (diagnosis, remark) = launch(command, Settings(limit=limit), options.devices, wait, options.report)
     except CannotStart as error:
         complain(str(error))
         return _NOT_FOUND if isinstance(error.__cause__, FileNotFoundError) else _NOT_RUNNABLE

@@ -1,6 +1,7 @@
 """What ``memkit run`` does inside each Python process. It reports back through the launchers' mailboxes."""
 
 import atexit
+import os
 import sys
 import threading
 import time
@@ -9,6 +10,7 @@ from typing import Any
 from memkit.inspection.growth import track_steps
 from memkit.launch import handled
 from memkit.model import Diagnosis
+from memkit.placement import JOB
 from memkit.processes.messages import Mailbox
 from memkit.watching import hooks
 
@@ -27,6 +29,10 @@ def start(settings: dict[str, Any]) -> None:
         impose(granted=settings["granted"], **settings["limit"])
     if settings["limit"]:
         agent.guard_cap()
+    if JOB in os.environ:
+        from memkit.placement.membership import membership
+
+        membership().join()
 
 
 class _Agent:

@@ -11,12 +11,15 @@ import attrs
 
 from memkit.launch import monitor
 from memkit.launch.settings import AGENT, Settings
-from memkit.limits.budget import Budget, make_budget
+from memkit.limits.api import read_budget
+from memkit.limits.placing import lack_of_room, placed, read_wish
 from memkit.machine import nvml
 from memkit.machine.visibility import Visibility
 from memkit.model import Diagnosis, MemkitError
-from memkit.plugins import AppliesLimits
-from memkit.plugins._registry import capable, warn
+from memkit.placement import JOB
+from memkit.placement.queue import Claim, release
+from memkit.placement.records import command_line
+from memkit.plugins._registry import warn
 from memkit.processes.agents import isolating_flag, settings_of, with_agent
 from memkit.processes.child import Child
 from memkit.processes.messages import Mailbox, new_mailbox
@@ -39,31 +42,35 @@ class Outcome(NamedTuple):
     """What is left to say: the agents have printed what they could explain."""
 
 
-def launch(command: Sequence[str], limit: dict[str, Any], devices: Any, report: str | None) -> Outcome:
-    """Run the command to its end. ``limit`` has the arguments of ``memkit.limit`` that the user gave.
+def launch(command: Sequence[str], asked: Settings, devices: Any, wait: bool | float, report: str | None) -> Outcome:
+    """Run the command to its end. ``devices`` and ``wait`` are as for ``memkit.limit``.
 
     What the user should know meanwhile comes as warnings.
     """
     page = check_writable(report) if report else None
-    visibility = Visibility()
-    numbers = _budget(limit, devices).devices
-    cards = visibility.numbered()
-    if cards:
-        _budget(limit, devices).check_against(cards)
-        visibility.show(visibility.setting_for(numbers))
-    else:
-        _warn_of_no_cards(limit, devices)
-    granted = {number: cards[number].uuid for number in numbers} if cards and numbers else None
-    settings = Settings(limit=limit, granted=granted, report=bool(page))
+    wish, visibility = read_wish(devices, wait), Visibility()
+    named = None if wish.auto else devices
+    budget, cards = read_budget(**asked.limit, devices=named), visibility.numbered()
+    if cards and not wish.auto:
+        budget.check_against(cards)
+    if not cards and not wish.auto:
+        _warn_of_no_cards(asked.limit, devices)
+    settings = attrs.evolve(asked, report=bool(page))
     if outer := settings_of(AGENT):
-        settings = settings.inside(Settings(**outer), visibility.current())
-    return _run(command, settings, page)
-
-
-def _budget(limit: dict[str, Any], devices: Any) -> Budget:
-    names = [backend.name for backend, _ in capable(AppliesLimits)]
-    arguments = {"fraction": None, "max_memory": None, "shares": None, "grow": True} | limit
-    return make_budget(**arguments, devices=devices, known=names)
+        settings = settings.inside(Settings(**outer), cards)
+        budget = read_budget(**settings.limit, devices=named)
+    with placed(budget, wish, visibility, warn, command_line(command)) as (budget, claim):
+        if cards and budget.devices is not None:
+            visibility.show(visibility.setting_for(budget.devices))
+            settings = attrs.evolve(settings, granted={number: cards[number].uuid for number in budget.devices})
+        if claim and (wish.auto or claim.was_awaited):
+            warn(f"running on {claim}.")
+        if not claim and asked.limit and (shortage := lack_of_room(budget, visibility)):
+            warn(shortage)
+        outcome = _run(command, settings, page, claim)
+    if claim:
+        release(claim.posting)
+    return outcome
 
 
 def _warn_of_no_cards(limit: dict[str, Any], devices: Any) -> None:
@@ -77,14 +84,18 @@ def _warn_of_no_cards(limit: dict[str, Any], devices: Any) -> None:
         warn("--devices has no effect: it hides only NVIDIA GPUs. For another kind, use that platform's own variable.")
 
 
-def _run(command: Sequence[str], settings: Settings, page: Path | None) -> Outcome:
+def _run(command: Sequence[str], settings: Settings, page: Path | None, claim: Claim | None) -> Outcome:
     if flag := isolating_flag(command):
         warn(f"{command[0]} runs without a cap: under {flag} it ignores PYTHONPATH, through which memkit gets in.")
     with new_mailbox() as mailbox:
         own = attrs.evolve(settings, mailboxes=[*settings.mailboxes, mailbox.folder])
         job = _Job(mailbox, page, expects_agents=bool(settings.limit) and not flag)
+        environment = with_agent(os.environ, AGENT, attrs.asdict(own))
+        if claim:
+            environment[JOB] = claim.record.job
+            os.set_inheritable(claim.posting.descriptor, True)
         try:
-            child = Child(command, with_agent(os.environ, AGENT, attrs.asdict(own)), stands_in=True)
+            child = Child(command, environment, stands_in=True, outlives=claim is not None)
         except OSError as error:
             hint = ". Put python before it." if command[0].endswith(".py") and os.path.isfile(command[0]) else ""
             raise CannotStart(f"cannot run {command[0]}: {error.strerror}{hint}") from error

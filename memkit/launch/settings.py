@@ -5,7 +5,7 @@ from typing import Any
 
 from attrs import evolve, field, frozen
 
-from memkit.limits.budget import make_budget
+from memkit.limits.api import read_budget
 from memkit.machine.nvml import Card
 from memkit.model import format_size
 from memkit.plugins._registry import warn
@@ -28,7 +28,7 @@ class Settings:
         return evolve(
             self,
             limit=_tighter(outer.limit, self.limit, cards),
-            granted=self.granted or outer.granted,
+            granted=outer.granted,
             mailboxes=outer.mailboxes,
             report=self.report or outer.report,
         )
@@ -63,5 +63,4 @@ def _smaller_cap(outer: dict[str, Any], inner: dict[str, Any], cards: Sequence[C
 
 
 def _bytes(cap: dict[str, Any], total: int) -> int:
-    budget = make_budget(cap.get("fraction"), cap.get("max_memory"), None, None, True, ())
-    return budget.everywhere.of(total) or 0
+    return read_budget(**cap).everywhere.of(total) or 0

@@ -9,10 +9,13 @@ from attrs import evolve
 from memkit.limits.breaches import breaches
 from memkit.limits.budget import Budget, make_budget
 from memkit.limits.coordinator import coordinator
+from memkit.limits.placing import lack_of_room, placed, read_wish
 from memkit.machine.visibility import visibility
 from memkit.model import Limits
+from memkit.placement.membership import membership
 from memkit.plugins import AppliesLimits
 from memkit.plugins._registry import registry, warn
+from memkit.render.terminal import complain
 
 _LOOSENED = "This call of memkit.limit replaces the lower cap that memkit run had set."
 _HOW_TO_SHRINK = "Its pool cannot grow, but shrinks only when you delete tensors and call memkit.release()."
@@ -22,30 +25,52 @@ def limit(
     fraction: float | Mapping[int, float] | None = None,
     *,
     max_memory: int | str | Mapping[int, int | str] | None = None,
-    devices: Iterable[int] | None = None,
+    devices: Iterable[int] | str | None = None,
     shares: Mapping[str, float] | None = None,
     grow: bool = True,
+    wait: bool | float = False,
 ) -> Limits:
     """Cap the GPU memory of all frameworks in this process together. Each call replaces the one before.
 
     :param fraction: The part of each device's total memory, or a mapping by device number.
     :param max_memory: Bytes, or text such as ``"6GiB"``, or a mapping by device number.
-    :param devices: The GPUs to keep visible, counted among those visible before the first call.
+    :param devices: The GPUs to keep visible, counted among those visible before the first call. ``"auto"`` claims one
+        on which the cap has room, or with no cap an idle one; ``"auto:2"`` claims two.
     :param shares: Weights by framework. A weight of 0 keeps that framework on the CPU.
     :param grow: Take memory as needed. If false, a framework that can reserve its share does so.
+    :param wait: Queue until the devices have room, and claim it: ``True``, or the most seconds to wait.
     :returns: The caps as they stand: one for each installed framework on each visible device.
-    :raises LimitError: If an argument is wrong or the cap can no longer be set. Nothing is changed then.
+    :raises LimitError: If an argument is wrong, the cap can no longer be set, or there is no room to claim. Nothing is
+        changed then.
 
     For example, to use half of the second card::
 
         print(memkit.limit(0.5, devices=[1]))
     """
-    names = [framework.name for framework in coordinator().frameworks()]
-    limits = coordinator().set_budget(make_budget(fraction, max_memory, devices, shares, grow, names))
+    wish = read_wish(devices, wait)
+    asked = read_budget(fraction, max_memory, None if wish.auto else devices, shares, grow)
+    with placed(asked, wish, visibility(), complain) as (budget, claim):
+        limits = coordinator().set_budget(budget)
+    if claim:
+        membership().keep(claim.record, claim.posting)
+        visibility().confine({option.number: option.card.uuid for option in claim.options}, warn)
+        if claim.was_awaited:
+            complain(f"running on {claim}.")
     if _loosens_launchers_cap():
         warn(_LOOSENED)
+    return _with_caveats(limits, None if claim else lack_of_room(budget, visibility()))
+
+
+def read_budget(
+    fraction: Any = None, max_memory: Any = None, devices: Any = None, shares: Any = None, grow: Any = True
+) -> Budget:
+    names = [framework.name for framework in coordinator().frameworks()]
+    return make_budget(fraction, max_memory, devices, shares, grow, names)
+
+
+def _with_caveats(limits: Limits, shortage: str | None = None) -> Limits:
     broken = [f"The backend {one.name!r} did not load, so it caps nothing: {one.error}" for one in registry().broken]
-    caveats = [*broken, *(f"{breach} {_HOW_TO_SHRINK}" for breach in breaches())]
+    caveats = [*broken, *(f"{breach} {_HOW_TO_SHRINK}" for breach in breaches()), *filter(None, [shortage])]
     for sentence in caveats:
         warn(sentence)
     # The registry has warned of these already.
@@ -71,7 +96,7 @@ def impose(*, granted: Mapping[int, str] | None = None, **arguments: Any) -> Non
     if granted is not None:
         visibility().confine(granted, warn)
     if arguments:
-        limit(**arguments)
+        _with_caveats(coordinator().set_budget(read_budget(**arguments)))  # the launcher has seen to the room
         coordinator().mark_as_imposed()
 
 

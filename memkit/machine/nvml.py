@@ -91,3 +91,18 @@ def processes(card: Card) -> dict[int, int | None]:
         return {}
     kinds = ("nvmlDeviceGetGraphicsRunningProcesses", "nvmlDeviceGetComputeRunningProcesses")
     return {entry.pid: entry.usedGpuMemory or None for kind in kinds for entry in _ask(kind, handle) or ()}
+
+
+def screen_bytes(card: Card) -> int:
+    """What the processes that only draw are known to hold, such as a desktop's."""
+    if (handle := _handle(card)) is None:
+        return 0
+    computing = {entry.pid for entry in _ask("nvmlDeviceGetComputeRunningProcesses", handle) or ()}
+    drawing = _ask("nvmlDeviceGetGraphicsRunningProcesses", handle) or ()
+    return sum(entry.usedGpuMemory or 0 for entry in drawing if entry.pid not in computing)
+
+
+def utilisation(card: Card) -> int | None:
+    """The percentage of the last moments in which a kernel ran."""
+    rates = None if (handle := _handle(card)) is None else _ask("nvmlDeviceGetUtilizationRates", handle)
+    return rates.gpu if rates else None
