@@ -42,10 +42,9 @@ class Interception:
                 internals.push_dispatch_mode(self._mode)
 
     def _dispatch(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        operation = describe(function)
-        if operation.is_view:
+        if describe(function).is_view:
             return function(*args, **kwargs)
-        call = Call(operation, args, kwargs, tensors_in((args, list(kwargs.values()))))
+        call = Call.of(function, args, kwargs)
         if not call.is_on_card:
             return self._host.run(call)
         self._require_dense(call.tensors)

@@ -37,11 +37,12 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
     tensors: list[Any]
 
+    @classmethod
+    def of(cls, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Call":
+        return cls(describe(function), args, kwargs, tensors_in((args, kwargs)))
+
     def run(self) -> Any:
         return self.operation.function(*self.args, **self.kwargs)
-
-    def with_args(self, *args: Any) -> "Call":
-        return Call(self.operation, args, self.kwargs, tensors_in((args, self.kwargs)))
 
     @property
     def is_on_card(self) -> bool:

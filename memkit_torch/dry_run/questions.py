@@ -1,6 +1,7 @@
 """Answers the operations whose result is a number or a shape that depends on values, or that the simulator lacks."""
 
 import re
+from itertools import chain
 from typing import Any
 
 from memkit.plugins import DryRun
@@ -32,7 +33,7 @@ class Questions:
             return self._index(call)
         if name == "masked_select":
             source, mask = self._torch.broadcast_tensors(*call.args)
-            return source[tuple(self._positions(mask))]
+            return self._index(Call.of(self._torch.ops.aten.index.Tensor, (source, [mask]), {}))
         if name in ("nonzero", "nms") or _TALLIES.fullmatch(name) or self._repeats_by_values(call):
             return self._shaped_by_values(call)
         if name.startswith("_fft_") or _SOLVERS.fullmatch(name):
@@ -100,7 +101,7 @@ class Questions:
         if not masks or is_masked_fill:
             return NotImplemented
         parts = [self._positions(index) if any(index is mask for mask in masks) else [index] for index in indices]
-        return self._values.run(call.with_args(source, [index for part in parts for index in part], *rest))
+        return self._values.run(Call.of(call.operation.function, (source, list(chain(*parts)), *rest), call.kwargs))
 
     def _shaped_only(self, call: Call) -> Any:
         """cuFFT and cuSOLVER do not run on the simulator, but the shapes of their results are known."""

@@ -18,6 +18,8 @@ from memkit_torch.dry_run.tensors import replaced, tensors_in
 # Token ids and masks decide what a job does, and can be large. Floats rarely do, and are many.
 _LARGEST_INTEGER_BYTES = 16 << 20
 _LARGEST_FLOAT_BYTES = 1 << 20
+# The simulator skips a copy above this size.
+_LARGEST_COPY_BYTES = 4 << 20
 # Where the model's own arithmetic begins.
 _ARITHMETIC = re.compile(r"\w*mm$|\w*(convolution|attention|_norm$|rnn|lstm|gru|_foreach_|_fused_)|embedding")
 _CHOICES = ("argmax", "argmin", "max", "min", "topk", "sort", "multinomial")
@@ -62,6 +64,9 @@ class Values:
         written = call.written
         if name == "_amp_foreach_non_finite_check_and_unscale_":  # its flag stays 0, so GradScaler makes every step
             return result
+        if name == "lift_fresh":  # torch.tensor(...) has copied it from the host, out of sight
+            self._record(result, Trust.TRUE if result.nbytes <= _LARGEST_COPY_BYTES else Trust.NONE, is_new=True)
+            return result
         outputs = written or tensors_in(result)
         if not outputs or (call.operation.namespace != "aten" and not written):
             return result
@@ -89,8 +94,6 @@ class Values:
             return False
         if not all(map(_is_small, (*call.read, *outputs))):
             return False
-        if operation.name == "lift_fresh":  # the simulator has copied it
-            return bool(outputs[0].nbytes <= _LARGEST_FLOAT_BYTES * 4)
         try:
             result = self.run_on_host(call)
         except (RuntimeError, IndexError):  # the CPU lacks the kernel, or checks what the card does not
