@@ -101,9 +101,9 @@ class _Reading:
         by_items: Cut | None = sequence.__getitem__ if has_item_per_row else None
         if not _has_columns(sequence):
             return self._read_flat_tuple(sequence) if is_tuple else by_items
+        if by_items and not is_tuple and all(map(_is_list_of_tokens, sequence)):
+            return by_items
         holds_arrays = containers.holds_arrays(sequence)
-        if not (is_tuple or holds_arrays or isinstance(sequence[0], tuple)):
-            return by_items  # lists of tokens, or a record for each row
         if holds_arrays and (not _are_alike(sequence) or (is_tuple and is_argument)):
             by_items = None
         by_columns = self._read_columns((sequence, type(sequence)))
@@ -157,6 +157,11 @@ def _refusal(message: str) -> Cut:
 def _row_axis(array: Any, axis: int) -> int:
     """Beside time-major inputs, an array of lengths or labels has its rows on its only axis."""
     return min(axis, len(array.shape) - 1)
+
+
+def _is_list_of_tokens(value: Any) -> bool:
+    """As a tokenizer makes for one row. A data loader would have made an array of numbers."""
+    return isinstance(value, list) and all(isinstance(token, int | float) for token in value[:1])
 
 
 def _has_columns(sequence: Sequence[Any]) -> bool:

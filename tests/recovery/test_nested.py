@@ -26,14 +26,13 @@ COLUMNS = st.one_of(
     WIDTHS.map(lambda width: lambda ids: [[n] * width for n in ids]),  # a tokenizer's lists, padded
     st.just(lambda ids: [[n] * (n % 3 + 1) for n in ids]),
     st.just(lambda ids: [{"boxes": numpy.full([n % 3 + 5, 4], n)} for n in ids]),
-    st.sampled_from([None, "train", True]).map(lambda constant: lambda ids: constant),
+    st.sampled_from([None, "train", True]).map(lambda constant: lambda ids: (constant, numpy.array(ids))),
 )
 # What has no row for each example, and so can only be refused.
 TRAPS = st.one_of(
     st.integers(2, 4).map(lambda classes: lambda ids: numpy.full(classes, sum(ids))),
     st.integers(2, 4).map(lambda classes: lambda ids: [sum(ids)] * classes),
     st.integers(2, 4).map(lambda steps: lambda ids: numpy.add.outer(numpy.arange(steps), ids)),
-    st.just(lambda ids: numpy.subtract.outer(ids, ids)),
     st.just(sum),
 )
 CONTAINERS = [tuple, list, lambda parts: dict(zip("abc", parts, strict=False)), lambda parts: Pair(parts[0], parts[-1])]
@@ -111,6 +110,12 @@ def test_an_output_with_a_row_for_each_example_is_never_refused(output, rows):
         return output(ids.tolist())
 
     assert plain(memkit.chunked(function)(numpy.arange(rows))) == plain(output(list(range(rows))))
+
+
+@pytest.mark.parametrize("rows", [3, 4, 8])
+def test_an_output_of_every_row_against_every_row_is_refused(rows):
+    with pytest.raises(memkit.MemkitError, match="of shapes"):
+        memkit.chunked(lambda ids: (fail_above(2, len(ids)), numpy.subtract.outer(ids, ids)))(numpy.arange(rows))
 
 
 def test_a_reused_output_buffer_does_not_overwrite_earlier_pieces():
