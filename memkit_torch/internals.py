@@ -151,11 +151,13 @@ def dispatch_mode(dispatch: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any
     """A mode that passes each operation on plain tensors to ``dispatch``. A subclass first takes its own apart."""
 
     def __torch_dispatch__(self: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if native._get_dispatch_mode(native._TorchDispatchModeKey.FAKE):  # DTensor is working out a shape
+            return function(*args, **kwargs or {})
         if any(kind.__torch_dispatch__ is not plain for kind in types):
             return NotImplemented
         return dispatch(function, args, kwargs or {})
 
-    plain = sys.modules["torch"].Tensor.__torch_dispatch__
+    plain, native = sys.modules["torch"].Tensor.__torch_dispatch__, sys.modules["torch"]._C
     mode = type("DryRunMode", (import_module("torch.utils._python_dispatch").TorchDispatchMode,), {})
     mode.__torch_dispatch__ = __torch_dispatch__  # type: ignore[attr-defined]  # set late, or it would import the compiler
     return mode()
