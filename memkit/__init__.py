@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from memkit.plugins._registry import backends, register
     from memkit.recovery.accumulate import accumulate
     from memkit.recovery.chunked import chunked
+    from memkit.recovery.protect import protect
     from memkit.recovery.search import find_batch_size
     from memkit.render.report import Report
     from memkit.watching.hooks import install, load_ipython_extension
@@ -48,6 +49,7 @@ __all__ = [
     "limit",
     "load_ipython_extension",
     "measure",
+    "protect",
     "register",
     "release",
     "scan",
@@ -70,6 +72,7 @@ _HOMES = {
     "plugins._registry": ("backends", "register"),
     "recovery.accumulate": ("accumulate",),
     "recovery.chunked": ("chunked",),
+    "recovery.protect": ("protect",),
     "recovery.search": ("find_batch_size",),
 }
 

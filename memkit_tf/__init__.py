@@ -14,6 +14,7 @@ from memkit_tf import (
     messages,
     remedies,
     steps,
+    trainers,
     trials,
     usage,
 )
@@ -52,6 +53,7 @@ class TensorFlowBackend:
     observe_piece = staticmethod(layers.observe_piece)
     guard_trial = staticmethod(trials.guard_trial)
     gradient_step = staticmethod(gradients.gradient_step)
+    trainer_kinds = trainers.KINDS
 
     join_dry_run = staticmethod(dry_run.join_dry_run)
 

@@ -6,12 +6,12 @@ import inspect
 import threading
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from memkit.plugins import has_cuda_context, imported
+from memkit.plugins import has_cuda_context, imported, replaced
 
 _NAMES_ITS_DRIVER_THREAD = (2, 22)
 
@@ -232,3 +232,18 @@ def call_before_sizing_by_values(callback: Callable[[str], None]) -> None:
     for module, names in _SIZED_BY_VALUES.items():
         for name in names:
             wrapt.wrap_function_wrapper(_private(module), name, announce)
+
+
+def current_device() -> str | None:
+    """The device of the innermost ``tf.device`` block."""
+    return _private("eager.context").context().device_name or None
+
+
+def is_distributed(model: Any) -> bool:
+    return model._distribute_strategy is not None or imported("tensorflow").distribute.has_strategy()
+
+
+def reducing_losses_with(reduce: Callable[..., Any]) -> AbstractContextManager[None]:
+    """A context in which each Keras loss calls ``reduce(plain_reduce, values, **options)``. Only there is its mask."""
+    module = imported("keras.src.losses.loss")
+    return replaced(module, reduce_weighted_values=functools.partial(reduce, module.reduce_weighted_values))

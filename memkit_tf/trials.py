@@ -21,12 +21,12 @@ _walls: list[Any] = []
 
 def guard_trial() -> Callable[[], None]:
     if internals.has_compiled_with_xla():
-        _leave_holes()
+        leave_holes()
     before = damage.live_bytes()
     return lambda: _repair(before - damage.live_bytes())
 
 
-def _leave_holes() -> None:
+def leave_holes() -> None:
     """Wall off some small free pieces of each pool in use, which a large buffer cannot take."""
     tf = imported("tensorflow")
     _walls.clear()

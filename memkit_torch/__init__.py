@@ -3,7 +3,19 @@
 PYTEST_DONT_REWRITE, for the same reason as in ``memkit``.
 """
 
-from memkit_torch import batches, dry_run, gradients, holders, layers, limits, messages, remedies, steps, usage
+from memkit_torch import (
+    batches,
+    dry_run,
+    gradients,
+    holders,
+    layers,
+    limits,
+    messages,
+    remedies,
+    steps,
+    trainers,
+    usage,
+)
 
 
 class TorchBackend:
@@ -38,6 +50,7 @@ class TorchBackend:
     save_random_state = staticmethod(batches.save_random_state)
     observe_piece = staticmethod(layers.observe_piece)
     gradient_step = staticmethod(gradients.gradient_step)
+    trainer_kinds = trainers.KINDS
 
     join_dry_run = staticmethod(dry_run.join_dry_run)
 

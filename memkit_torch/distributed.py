@@ -5,11 +5,11 @@ step. The pieces run on the inner module instead; then the ranks agree on the ou
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from memkit.model import MemkitError
-from memkit.plugins import imported
+from memkit.plugins import imported, replaced
 from memkit_torch import internals
 
 _UNSAFE = {
@@ -26,17 +26,17 @@ _FAILED, _WEIGHT, _LOSS, _HEADER = range(4)
 
 class Replicas:
     @classmethod
-    def of(cls, model: Any) -> "Replicas | None":
+    def of(cls, model: Any, caller: str) -> "Replicas | None":
         kinds = {kind.__name__ for part in (*model.modules(), *model.parameters()) for kind in type(part).__mro__}
         if unsafe := sorted({_UNSAFE[kind] for kind in kinds & _UNSAFE.keys()}):
             raise MemkitError(
-                f"accumulate cannot retry a model with {unsafe[0]}: it communicates inside each pass, so ranks that "
+                f"{caller} cannot retry a model with {unsafe[0]}: it communicates inside each pass, so ranks that "
                 "split differently would hang. Choose one micro-batch size for all ranks instead."
             )
         wrapper_type = imported("torch").nn.parallel.DistributedDataParallel
         wrappers = [module for module in model.modules() if isinstance(module, wrapper_type)]
         if len(wrappers) > 1:
-            raise MemkitError("accumulate needs one DistributedDataParallel around the whole model, not several.")
+            raise MemkitError(f"{caller} needs one DistributedDataParallel around the whole model, not several.")
         return cls(wrappers[0]) if wrappers else None
 
     def __init__(self, wrapper: Any) -> None:
@@ -46,19 +46,19 @@ class Replicas:
         self._parameters = [value for name, value in wrapper.module.named_parameters() if name not in ignored]
         # Made now, because agreeing must not need memory just after it has run out.
         self._tally = torch.zeros(_HEADER + len(self._parameters), dtype=torch.float64, device=wrapper.device)
-        self._forward: Any = None
 
-    def begin(self) -> None:
-        wrapper = self._wrapper
-        if internals.has_communication_hook(wrapper):
-            raise MemkitError(
-                "accumulate reduces the gradients itself, and would skip this model's communication hook."
-            )
+    def sync_buffers(self, trains: bool = True) -> None:
+        """As the wrapper's own forward does: before each training step, and before the first evaluation after one."""
         with self._together():
-            if wrapper.will_sync_module_buffers():
-                internals.sync_buffers(wrapper)
-        self._forward = vars(wrapper).get("forward")
-        wrapper.forward = self._inner_forward
+            if self._wrapper.will_sync_module_buffers():
+                internals.sync_buffers(self._wrapper)
+        self._wrapper.require_forward_param_sync = trains
+
+    def bypassed(self) -> AbstractContextManager[None]:
+        """A context in which a call of the wrapper runs only the inner module."""
+        if internals.has_communication_hook(self._wrapper):
+            raise MemkitError("memkit reduces the gradients itself, and would skip this model's communication hook.")
+        return replaced(self._wrapper, forward=self._inner_forward)
 
     def _inner_forward(self, *args: Any, **kwargs: Any) -> Any:
         wrapper = self._wrapper
@@ -66,19 +66,12 @@ class Replicas:
             args, kwargs = internals.map_tensors(lambda tensor: tensor.to(wrapper.device), (args, kwargs))
         return wrapper.module(*args, **kwargs)
 
-    def _restore_forward(self) -> None:
-        del self._wrapper.forward
-        if self._forward is not None:
-            self._wrapper.forward = self._forward
-
     def fail(self) -> None:
         """Tell the other ranks, which would otherwise wait for this one."""
-        self._restore_forward()
         self._sum([1.0])
 
     def reduce(self, loss: Any, weight: float) -> Any:
         """Make each gradient the weighted mean over all ranks, and return the same mean of the loss."""
-        self._restore_forward()
         has_gradient = [float(parameter.grad is not None) for parameter in self._parameters]
         tally = self._agree([0.0, weight, float(loss) * weight, *has_gradient])
         counts, total = tally[_HEADER:], tally[_WEIGHT]

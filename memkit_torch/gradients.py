@@ -1,6 +1,7 @@
 """Sums PyTorch's gradients over the pieces of a batch."""
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import Any
 
 from memkit.plugins import GradientStep, imported
@@ -17,7 +18,8 @@ class _Step:
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._replicas = Replicas.of(model)
+        self._replicas = Replicas.of(model, "accumulate")
+        self._bypass = ExitStack()
         self._earlier: dict[Any, Any] = {}
         self._loss: Any = None
         self._outsiders: list[Any] | None = None
@@ -30,7 +32,8 @@ class _Step:
 
     def begin(self) -> None:
         if self._replicas:
-            self._replicas.begin()
+            self._bypass.enter_context(self._replicas.bypassed())
+            self._replicas.sync_buffers()
         self._set_aside([*_trainable(self._model), *(self._outsiders or ())])
 
     def _set_aside(self, leaves: list[Any]) -> None:
@@ -80,6 +83,7 @@ class _Step:
             self._replicas.fail()
 
     def _put_back(self) -> None:
+        self._bypass.close()
         for leaf, earlier in self._earlier.items():
             if earlier is not None:
                 leaf.grad = earlier if leaf.grad is None else earlier.add_(leaf.grad)

@@ -2,11 +2,12 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cache
 from importlib import import_module
 from typing import Any
 
-from memkit.plugins import imported
+from memkit.plugins import imported, replaced
 
 # The allocator
 
@@ -234,3 +235,38 @@ def compiled_code_has_read_shapes() -> bool:
 def fake_store() -> Any:
     """Importing its module also registers the backend ``"fake"``."""
     return import_module("torch.testing._internal.distributed.fake_pg").FakeStore()
+
+
+def count_items(trainer: Any, inputs: Any) -> Any:
+    """What a Trainer would divide this evaluation batch's loss by, or ``None``."""
+    count = getattr(trainer, "_get_num_items_in_batch", None)
+    return count([inputs], trainer.args.device) if count else None
+
+
+def items_counted(trainer: Any, items: Any) -> AbstractContextManager[None]:
+    return replaced(trainer, _get_num_items_in_batch=lambda *_: items)
+
+
+# Lightning
+
+
+def uncompiled(module: Any) -> Any:
+    return module._orig_mod if type(module).__name__ == "OptimizedModule" else module
+
+
+def skips_backward(trainer: Any) -> bool:
+    """True in the last epoch of stochastic weight averaging, which only gathers statistics."""
+    return bool(trainer.fit_loop.epoch_loop.automatic_optimization._skip_backward)
+
+
+def trainer_kept(module: Any) -> AbstractContextManager[None]:
+    """A context after which the module is attached to the trainer that it had before, or to none."""
+    return replaced(module, _trainer=module._trainer)
+
+
+def ddp_options(strategy: Any) -> dict[str, Any]:
+    return {
+        "sync_batchnorm": strategy._layer_sync,
+        "ddp_comm_hook": strategy._ddp_comm_hook,
+        "start_method": strategy._start_method,
+    }

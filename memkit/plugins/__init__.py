@@ -28,6 +28,7 @@ from memkit.plugins._objects import live_instances
 from memkit.plugins._observing import AnnouncesCleanup, CountsSteps, Damage, FindsDamage
 from memkit.plugins._pieces import ObservesPieces, PieceObserver, ReadsDatasets, SavesRandomState, UnpacksContainers
 from memkit.plugins._trace import Frame, Trace
+from memkit.plugins._trainers import Piece, ProtectsTrainers, StepGuard, TrainerKind, replaced
 from memkit.plugins._values import Advice, Case, Holding, Pool, Share
 from memkit.plugins._workload import Footprint, Workload
 
@@ -57,8 +58,10 @@ __all__ = [
     "ObservesPieces",
     "OffersRemedies",
     "Peak",
+    "Piece",
     "PieceObserver",
     "Pool",
+    "ProtectsTrainers",
     "ReadsDatasets",
     "ReadsMessages",
     "RecognisesWorkloads",
@@ -69,7 +72,9 @@ __all__ = [
     "SavesRandomState",
     "Share",
     "SplitsBatches",
+    "StepGuard",
     "Trace",
+    "TrainerKind",
     "UnpacksContainers",
     "Workload",
     "equal_pieces",
@@ -78,6 +83,7 @@ __all__ = [
     "is_library_file",
     "keyword_remedy",
     "live_instances",
+    "replaced",
     "when_imported",
     "with_allocator",
 ]

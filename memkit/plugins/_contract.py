@@ -9,6 +9,7 @@ from memkit.plugins._formats import Format
 from memkit.plugins._libraries import DescribesPools, RecognisesWorkloads
 from memkit.plugins._observing import AnnouncesCleanup, CountsSteps, FindsDamage
 from memkit.plugins._pieces import ObservesPieces, ReadsDatasets, SavesRandomState, UnpacksContainers
+from memkit.plugins._trainers import ProtectsTrainers
 from memkit.plugins._values import Advice, Case, Holding, Pool, Share
 
 CONTRACT_VERSION = 1
@@ -190,6 +191,7 @@ CAPABILITIES: tuple[type, ...] = (
     Releases,
     SplitsBatches,
     ComputesGradients,
+    ProtectsTrainers,
     ObservesPieces,
     ReadsDatasets,
     SavesRandomState,

@@ -9,6 +9,8 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
+from attrs import frozen
+
 from memkit.model import MemkitError
 from memkit.recovery import containers
 
@@ -56,6 +58,16 @@ class Batch:
         return {name: cut(slice(start, stop)) for name, cut in self._reading.cuts.items() if cut}
 
 
+@frozen
+class _Shared:
+    """The cut of a value that has no rows."""
+
+    value: Any
+
+    def __call__(self, rows: slice) -> Any:
+        return self.value
+
+
 class _Reading:
     """The batch, if it has this many rows. What is ambiguous is refused only once it has to be cut."""
 
@@ -69,7 +81,7 @@ class _Reading:
     def _read(self, value: Any, is_argument: bool = False) -> Cut | None:
         """How to cut the value, or ``None`` if it cannot have this many rows."""
         if containers.is_plain(value):
-            return lambda rows: value
+            return _Shared(value)
         if containers.owner(value):
             return self._read_array(value)
         if containers.is_sequence(value):
@@ -77,23 +89,27 @@ class _Reading:
         if not isinstance(value, Mapping) and containers.unpack_by_backend(value):
             return _refusal(f"Cannot split a {type(value).__name__} that is passed in: the model changes it in place.")
         if unpacked := containers.unpack(value):
-            return self._read_columns(unpacked)
+            return self._read_columns(value, unpacked)
         if self._hides_rows(value):
             return _refusal(f"No memkit backend can split a {type(value).__name__}. Pass arrays or lists in its place.")
-        return lambda rows: value
+        return _Shared(value)
 
     def _read_array(self, array: Any) -> Cut | None:
         if not len(array.shape):
-            return lambda rows: array
+            return _Shared(array)
         axis = _row_axis(array, self._axis)
         if array.shape[axis] != self.rows:
             return None
         return lambda rows: array[(*[slice(None)] * axis, rows) if axis else rows]
 
-    def _read_columns(self, unpacked: containers.Unpacked) -> Cut | None:
+    def _read_columns(self, value: Any, unpacked: containers.Unpacked) -> Cut | None:
         parts, rebuild = unpacked
         cuts = [cut for part in parts if (cut := self._read(part))]
-        return (lambda rows: rebuild([cut(rows) for cut in cuts])) if len(cuts) == len(parts) else None
+        if len(cuts) < len(parts):
+            return None
+        if all(isinstance(cut, _Shared) for cut in cuts):
+            return _Shared(value)
+        return lambda rows: rebuild([cut(rows) for cut in cuts])
 
     def _read_sequence(self, sequence: Sequence[Any], is_argument: bool) -> Cut | None:
         is_tuple = isinstance(sequence, tuple)
@@ -106,16 +122,18 @@ class _Reading:
         holds_arrays = containers.holds_arrays(sequence)
         if holds_arrays and (not _are_alike(sequence) or (is_tuple and is_argument)):
             by_items = None
-        by_columns = self._read_columns((sequence, type(sequence)))
-        if by_columns and _may_be_images(sequence):
+        shared_lengths = set(self.shared_lengths)
+        by_columns = self._read_columns(sequence, (sequence, type(sequence)))
+        if by_columns is None or (isinstance(by_columns, _Shared) and (by_items or not is_tuple)):
+            self.shared_lengths = shared_lengths
+            return by_items
+        if _may_be_images(sequence):
             return _refusal(
                 f"Cannot tell whether this {type(sequence).__name__} holds one image for each example, or several "
                 "arrays with a row each. Pass a dict for the latter; for the former, stack the images, or pass a list "
                 "of indexes and look them up."
             )
-        if not by_columns or not by_items:
-            return by_columns or by_items
-        if is_tuple or (is_argument and holds_arrays):
+        if by_items is None or is_tuple or (is_argument and holds_arrays):
             return by_columns
         return _refusal(
             f"Cannot tell whether this list holds one item for each of the {self.rows} examples, or {self.rows} parts "
@@ -126,7 +144,7 @@ class _Reading:
         """A data loader gives names as a tuple, and a size that all rows share is one too."""
         if len(values) != self.rows:
             self.shared_lengths.add(len(values))
-            return lambda rows: values
+            return _Shared(values)
         if len(values) <= _LONGEST_SHAPE and all(isinstance(value, int | float) for value in values):
             return _refusal(
                 f"Cannot tell whether {values} has a number for each example, or is shared by all. Pass a list for the "
@@ -168,7 +186,7 @@ def _has_columns(sequence: Sequence[Any]) -> bool:
     """Whether any of its items could have rows of its own."""
     if containers.is_flat(sequence):
         return False
-    return any(next(_lengths(item, 0), None) is not None or containers.is_sequence(item) for item in sequence)
+    return any(any(_lengths(item, 0)) or any(_sequence_lengths(item)) for item in sequence)
 
 
 def _lengths(value: Any, axis: int) -> Iterator[int]:

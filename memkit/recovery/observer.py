@@ -11,13 +11,13 @@ from memkit.plugins._registry import capable, guarded
 class Observer:
     def __init__(self, on_batch_statistics: Callable[[str], None], *, knows_axis: bool, say_axis: str) -> None:
         self._on_batch_statistics, self._knows_axis, self._say_axis = on_batch_statistics, knows_axis, say_axis
-        self._rows = 0
+        self.rows = 0
         self.has_generated = False
         self.padding: int | None = None
 
     @contextmanager
     def piece(self, rows: int) -> Iterator[None]:
-        self._rows = rows
+        self.rows = rows
         with ExitStack() as stack:
             for backend, reporter in capable(ObservesPieces):
                 with guarded(backend.name, "observe a piece"):
@@ -28,7 +28,7 @@ class Observer:
         self._on_batch_statistics(layer)
 
     def time_major(self, layer: str, steps: int, rows: int) -> None:
-        if not self._knows_axis and steps == self._rows != rows:
+        if not self._knows_axis and steps == self.rows != rows:
             raise MemkitError(
                 f"Cannot split the batch along its first axis: the model's {layer} reads that axis as time. "
                 + self._say_axis

@@ -85,10 +85,12 @@ class Joiner:
         if list(map(len, outputs)) != list(self.sizes):
             return False
         size = self.sizes[0]
-        if set(self.sizes) != {size} or not all(any(_has_rows(item, size) for item in one) for one in outputs):
+        if set(self.sizes) != {size} or containers.is_flat(outputs[0]):
             return True
         if isinstance(outputs[0], tuple):
             return False
+        if not all(any(_has_rows(item, size) for item in output) for output in outputs):
+            return True
         raise MemkitError(
             "Cannot tell whether this list holds one output for each example, or parts with a row for each. "
             f"Return a tuple for the latter; for the former, give the outputs no first axis of {size}."

@@ -9,6 +9,9 @@ from memkit.recovery.batch import Batch
 
 # Up to here one more piece is tried at a time, for the fewest pieces; then twice as many, for the fewest failures.
 _FEW_PIECES = 4
+# The split steps before larger pieces are tried. The wait grows each time that fails, so a long run fails only rarely.
+_FIRST_PATIENCE = 2
+_PATIENCE_GROWTH = 8
 
 
 class Splitter:
@@ -38,7 +41,8 @@ class Splitter:
             self._most_rows.clear()  # the batch is not the trouble, so nothing has been learnt
             attempts.add_diagnosis(error, f"Even one row does not fit.{advice}")
             return False
-        self._most_rows[batch.row_size] = self._smaller(failure, batch, piece)
+        smaller = self._smaller(failure, batch, piece)
+        self._most_rows[batch.row_size] = smaller
         attempts.drop(error)
         return True
 
@@ -51,3 +55,31 @@ class Splitter:
         attempts.log.warning(
             "memkit: out of memory at %d rows; retrying with at most %d.", piece, self.most_rows(batch)
         )
+
+
+class RegrowingSplitter(Splitter):
+    """Tries larger pieces again after a while, since what took the memory may have gone."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._patience, self._successes = _FIRST_PATIENCE, 0
+        self._before_growing: dict[int, int] = {}
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self._most_rows)
+
+    def note_success(self) -> None:
+        """A batch has run in pieces."""
+        self._successes += 1
+        if self._successes >= self._patience:
+            self._before_growing = self._most_rows
+            self._most_rows = {row_size: most * 2 for row_size, most in self._most_rows.items()}
+
+    def _smaller(self, failure: Failure, batch: Batch, piece: int) -> int:
+        self._successes = 0
+        if self._before_growing:
+            self._most_rows, self._before_growing = self._before_growing, {}
+            self._patience *= _PATIENCE_GROWTH
+        known = self.most_rows(batch)
+        return known if known < piece else super()._smaller(failure, batch, piece)

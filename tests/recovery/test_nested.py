@@ -89,8 +89,14 @@ def test_each_piece_is_what_the_loader_would_make_of_its_examples(column, contai
         assert rows <= 4, "only a list as long as the batch can be ambiguous"
 
 
-@given(nested(COLUMNS | TRAPS), st.lists(st.integers(2, 12), min_size=1, max_size=3), st.integers(1, 5))
-def test_the_joined_output_is_the_whole_one_or_is_refused(output, batches, most):
+# Pieces of one row cannot show a trap: a list of one sum looks like a list with an item for each row.
+@given(
+    st.tuples(nested(COLUMNS | TRAPS), st.integers(2, 5)) | st.tuples(nested(COLUMNS), st.just(1)),
+    st.lists(st.integers(2, 12), min_size=1, max_size=3),
+)
+def test_the_joined_output_is_the_whole_one_or_is_refused(case, batches):
+    output, most = case
+
     def function(ids):
         fail_above(most, len(ids))
         return output(ids.tolist())
@@ -116,6 +122,12 @@ def test_an_output_with_a_row_for_each_example_is_never_refused(output, rows):
 def test_an_output_of_every_row_against_every_row_is_refused(rows):
     with pytest.raises(memkit.MemkitError, match="of shapes"):
         memkit.chunked(lambda ids: (fail_above(2, len(ids)), numpy.subtract.outer(ids, ids)))(numpy.arange(rows))
+
+
+@pytest.mark.parametrize("example", [lambda n: (f"query{n}", "text"), lambda n: {"size": (n, 4)}, numpy.arange])
+def test_a_list_of_examples_is_cut_by_its_items(example):
+    examples = [example(n + 1) for n in range(7)]
+    assert plain(memkit.chunked(lambda piece: fail_above(3, len(piece)) or piece)(examples)) == plain(examples)
 
 
 def test_a_reused_output_buffer_does_not_overwrite_earlier_pieces():

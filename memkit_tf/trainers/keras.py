@@ -1,0 +1,89 @@
+"""A Keras model: its train, test and predict functions go through the guard."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from itertools import islice
+from typing import Any
+
+from memkit.model import MemkitError
+from memkit.plugins import StepGuard, equal_pieces, imported, replaced
+from memkit_tf import internals
+from memkit_tf.trainers import probing
+from memkit_tf.trainers.steps import HOST, Evaluation, Prediction, Steps, Training
+
+_STEPS: dict[str, type[Steps]] = {
+    "fit": Training,
+    "train_on_batch": Training,
+    "evaluate": Evaluation,
+    "test_on_batch": Evaluation,
+    "predict": Prediction,
+    "predict_on_batch": Prediction,
+}
+
+
+class KerasKind:
+    module = "keras"
+    class_name = "Model"
+    methods = tuple(_STEPS)
+
+    def check(self, model: Any, arguments: Sequence[Any]) -> None:
+        if found := next(_unsafe_features(model), None):
+            raise MemkitError(f"protect cannot split the steps of {found[0]}: {found[1]}.")
+
+    @contextmanager
+    def protecting(self, model: Any, method: str, guard: StepGuard) -> Iterator[None]:
+        steps_type, device = _STEPS[method], internals.current_device()
+        if steps_type is not Prediction and not model.compiled:  # Keras has an error of its own for this
+            yield
+            return
+        getattr(model, f"make_{steps_type.function_name}")()
+        # Kept on Keras's own function, so that both are dropped when the model is compiled again.
+        plain_function = getattr(model, steps_type.function_name)
+        steps = vars(plain_function).get("memkit_steps") or steps_type(model)
+        plain_function.memkit_steps = steps
+
+        def function(batches: Any) -> Any:
+            return steps.merge([steps.run(guard, one, device) for one in _next(batches, model.steps_per_execution)])
+
+        with ExitStack() as stack:
+            stack.enter_context(replaced(model, **{steps_type.function_name: function}))
+            if steps_type is Prediction:  # Keras ends by joining all outputs, on the default device
+                stack.enter_context(imported("tensorflow").device(HOST))
+            yield
+
+    def settings(self, model: Any, phase: str, rows: int, fitting_rows: int) -> str:
+        if phase == "predict":
+            return f"predict(batch_size={fitting_rows})"
+        if phase == "evaluate":
+            return f"fit(validation_batch_size={fitting_rows}) or evaluate(batch_size={fitting_rows})"
+        size, pieces = equal_pieces(rows, fitting_rows)
+        optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+        steps = pieces * (optimizer.gradient_accumulation_steps or 1)
+        return f"fit(batch_size={size}) and {type(optimizer).__name__}(gradient_accumulation_steps={steps})"
+
+    def trials(
+        self, model: Any, data: Sequence[Any]
+    ) -> AbstractContextManager[tuple[Callable[[int], object], int | None]]:
+        return probing.trials(model, data)
+
+
+def _unsafe_features(model: Any) -> Iterator[tuple[str, str]]:
+    keras = imported("keras")
+    if keras.__version__.startswith("2."):
+        yield "Keras 2", "only Keras 3 is supported"
+    if (backend := keras.backend.backend()) != "tensorflow":
+        yield f"Keras on {backend}", "only its TensorFlow backend is supported"
+    if internals.is_distributed(model):
+        yield "a tf.distribute strategy", "the replicas must stay in step"
+    for name in ("train_step", "make_train_function", "make_test_function", "make_predict_function"):
+        if getattr(getattr(model, name), "__func__", None) is not getattr(keras.Model, name):
+            yield f"a model with its own {name}", "there is no telling which part of it may be redone"
+
+
+def _next(batches: Any, count: int) -> Iterator[Any]:
+    """Keras takes ``StopIteration`` for the end of the data."""
+    found = list(islice(batches, count))
+    if not found:
+        raise StopIteration
+    keras, optional = imported("keras"), imported("tensorflow").experimental.Optional
+    return (keras.tree.map_structure(lambda one: None if isinstance(one, optional) else one, batch) for batch in found)

@@ -1,0 +1,231 @@
+"""Keras's three kinds of step, in a form that can fail and be redone.
+
+When XLA runs out of memory it frees the variables that it was to update. So the weights are updated by a function of
+their own, after the gradients exist; and the other variables' buffers are held, which keeps XLA from taking them over.
+A failure can also cost XLA's working buffer. So pieces run without XLA, which also spares a compilation for each size.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from memkit.plugins import Piece, StepGuard, imported, replaced
+from memkit_tf import internals, trials
+from memkit_tf.trainers.means import Means
+
+HOST = "/CPU:0"
+
+
+class Steps:
+    phase: str
+    function_name: str
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._smallest_failure = math.inf
+        self._state: list[Any] = []
+        self._read_state: Callable[[], list[Any]] | None = None
+
+    def _graph(self, function: Callable[..., Any], *, xla: bool = False) -> Any:
+        if self._model.run_eagerly:
+            return function
+        jit_compile = xla and bool(self._model.jit_compile)
+        return imported("tensorflow").function(
+            function, autograph=False, reduce_retracing=True, jit_compile=jit_compile
+        )
+
+    def run(self, guard: StepGuard, batch: Any, device: str | None) -> Any:
+        tf = imported("tensorflow")
+        size = sum(math.prod(length or 1 for length in getattr(one, "shape", ())) for one in tf.nest.flatten(batch))
+        with tf.device(device):
+            held = (self._read_state or self._prepare(batch))()
+
+        def restore() -> None:
+            with tf.device(device):
+                for variable, value in zip(self._state, held, strict=True):
+                    variable.assign(value)
+
+        def undo() -> None:
+            self._smallest_failure = min(self._smallest_failure, size)
+            restore()
+
+        def attempt(pieces: Sequence[Piece]) -> tuple[Any]:
+            batches = [piece.cut() for piece in pieces]
+            with tf.device(device):
+                if len(pieces) == 1 and size < self._smallest_failure:
+                    return (self._run_whole(batches[0]),)
+                return (self._run_pieces(guard, pieces, batches, restore),)
+
+        with tf.device(HOST):  # or the whole batch would be copied to the card to be cut
+            (result,) = guard.run(self.phase, batch, attempt, undo)
+        with tf.device(device):
+            return self._finish(result)
+
+    def _prepare(self, batch: Any) -> Callable[[], list[Any]]:
+        """Find the variables that a step may change on its way. Metrics make theirs when they are first traced."""
+        model = self._model
+        if not model.run_eagerly:
+            self._trace(batch)
+        # Reading an embedding table copies it, and no step changes a frozen one.
+        variables = [one for one in model.non_trainable_variables if one.name != "embeddings"]
+        self._state = [
+            one.value for one in (*variables, *model.metrics_variables)
+        ] + internals.global_generator_states()
+        read_state = self._graph(lambda: [variable.read_value() for variable in self._state])
+        if model.run_eagerly:  # nothing has been traced, so the first step may still make variables
+            return read_state  # type: ignore[no-any-return]
+        if model.jit_compile:
+            trials.leave_holes()
+        self._read_state = read_state
+        return read_state  # type: ignore[no-any-return]
+
+    def _trace(self, batch: Any) -> None:
+        raise NotImplementedError
+
+    def _run_whole(self, batch: Any) -> Any:
+        raise NotImplementedError
+
+    def _run_pieces(
+        self, guard: StepGuard, pieces: Sequence[Piece], batches: list[Any], restore: Callable[[], None]
+    ) -> Any:
+        raise NotImplementedError
+
+    def _finish(self, result: Any) -> Any:
+        return result
+
+    def merge(self, results: list[Any]) -> Any:
+        """The result of several steps in one execution. Logs are running totals, so the last has them all."""
+        return results[-1]
+
+
+class Evaluation(Steps):
+    phase, function_name = "evaluate", "test_function"
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self._means = Means(model, self._graph)
+        self._whole = self._graph(model.test_step, xla=True)
+        self._piece = self._graph(self._means.scaled(model.test_step))
+
+    def _trace(self, batch: Any) -> None:
+        self._whole.get_concrete_function(batch)
+
+    def _run_whole(self, batch: Any) -> Any:
+        return self._whole(batch)
+
+    def _run_pieces(
+        self, guard: StepGuard, pieces: Sequence[Piece], batches: list[Any], restore: Callable[[], None]
+    ) -> Any:
+        return [self._piece(*arguments) for arguments in self._means.arguments(pieces, batches, restore)][-1]
+
+
+class Prediction(Steps):
+    phase, function_name = "predict", "predict_function"
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self._whole, self._piece = self._graph(model.predict_step, xla=True), self._graph(model.predict_step)
+
+    def _trace(self, batch: Any) -> None:
+        self._whole.get_concrete_function(batch)
+
+    def _run_whole(self, batch: Any) -> Any:
+        return _on_host(self._whole(batch))
+
+    def _run_pieces(
+        self, guard: StepGuard, pieces: Sequence[Piece], batches: list[Any], restore: Callable[[], None]
+    ) -> Any:
+        outputs = [_on_host(self._piece(batch)) for batch in batches]
+        with imported("tensorflow").device(HOST):
+            return guard.join(outputs, pieces)
+
+    def merge(self, results: list[Any]) -> Any:
+        tf = imported("tensorflow")
+        return results[0] if len(results) == 1 else tf.nest.map_structure(lambda *all: tf.concat(all, 0), *results)
+
+
+def _on_host(outputs: Any) -> Any:
+    tf = imported("tensorflow")
+    with tf.device(HOST):
+        return tf.nest.map_structure(lambda one: one if one is None else tf.identity(one), outputs)
+
+
+class Training(Steps):
+    phase, function_name = "train", "train_function"
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        tf = imported("tensorflow")
+        self._weights: list[Any] = []
+        self._means = Means(model, self._graph)
+        self._compiled_gradients = self._graph(self._gradients, xla=True)
+        self._compiled_update = self._graph(self._update, xla=True)
+        self._whole = self._graph(self._gradients_and_update)
+        self._piece = self._graph(self._means.scaled(self._gradients))
+        self._steps = 0
+        with tf.device(HOST):
+            self._updating_step = tf.Variable(0, dtype="int64", trainable=False)
+
+    def _gradients(self, batch: Any) -> tuple[Any, list[Any]]:
+        """Keras's own ``train_step``, with an optimizer that only takes note of the gradients."""
+        tf, optimizer = imported("tensorflow"), self._model.optimizer
+        gradients: list[Any] = []
+
+        def take_note(found: Sequence[Any], weights: Sequence[Any]) -> None:
+            if not optimizer.built:
+                with imported("keras").name_scope(optimizer.name, caller=optimizer):
+                    optimizer.build(weights)
+            self._weights = list(weights)
+            gradients.extend(None if one is None else tf.convert_to_tensor(one) for one in found)
+
+        with replaced(optimizer, apply=take_note):
+            return self._model.train_step(batch), gradients
+
+    def _update(self, gradients: list[Any]) -> None:
+        if gradients:
+            self._model.optimizer.apply(gradients, self._weights)
+
+    def _gradients_and_update(self, batch: Any, step: Any) -> Any:
+        """One call for both, since passing every gradient through Python would cost milliseconds."""
+        tf = imported("tensorflow")
+        logs, gradients = self._compiled_gradients(batch)
+        with tf.control_dependencies([one for one in tf.nest.flatten((logs, gradients)) if one is not None]):
+            has_begun_update = self._updating_step.assign(step, read_value=False)
+        with tf.control_dependencies([has_begun_update]):
+            self._compiled_update(gradients)
+        return logs
+
+    def _trace(self, batch: Any) -> None:
+        self._whole.get_concrete_function(batch, self._step_number())
+
+    def _step_number(self) -> Any:
+        return imported("numpy").int64(self._steps)
+
+    def _run_whole(self, batch: Any) -> Any:
+        self._steps += 1
+        try:
+            return self._whole(batch, self._step_number()), []
+        except imported("tensorflow").errors.OpError as error:
+            if int(self._updating_step) != self._steps:
+                raise
+            return error  # the weights are half updated, so the guard must not see it and retry
+
+    def _run_pieces(
+        self, guard: StepGuard, pieces: Sequence[Piece], batches: list[Any], restore: Callable[[], None]
+    ) -> Any:
+        sums: list[Any] = []
+        for piece, arguments in zip(pieces, self._means.arguments(pieces, batches, restore), strict=True):
+            logs, gradients = self._piece(*arguments)
+            sums = sums or [None] * len(gradients)
+            for index in reversed(range(len(gradients))):  # each is freed as soon as it is added
+                if (gradient := gradients.pop()) is not None:
+                    sums[index] = gradient * piece.share + (0 if sums[index] is None else sums[index])
+        return logs, sums
+
+    def _finish(self, result: Any) -> Any:
+        if isinstance(result, Exception):
+            raise result
+        logs, gradients = result
+        if gradients:
+            self._compiled_update(gradients)
+        return logs
