@@ -36,9 +36,10 @@ def find_damage(error: BaseException | None) -> Damage | None:
     models = [one for one in updated_variables() if not any(id(variable) in known for variable in one)]
     failed = _updated_by_failed_step(error) if error else []
     if failed and not any(id(variable) in known for variable in failed):
-        _record(failed, _MEASURED if _explains(_missing_bytes(known), failed) else _PRESUMED)
+        _record(failed, _MEASURED if _missing_bytes(known) > 0 else _PRESUMED)
     elif models and (missing := _missing_bytes(known)) > 0:
-        suspects = [one for one in models if _explains(missing, one)]
+        # Half is enough, since memory that no scan sees hides a part of what is missing.
+        suspects = [one for one in models if missing >= size_of(one) / 2]
         if len(suspects) > 1:
             return Damage(_UNCLEAR)
         _record(suspects[0] if suspects else [], _MEASURED)
@@ -88,11 +89,6 @@ def _updated_by_failed_step(error: BaseException) -> list[Any]:
     if not any(id(variable) in state for variable in given):
         return []
     return [one for one in given if one.trainable or id(one) in state or size_of([one]) < _SMALL]
-
-
-def _explains(missing: int, variables: Sequence[Any]) -> bool:
-    """Half is enough, since memory that no scan sees hides a part of what is missing."""
-    return missing >= size_of(variables) / 2
 
 
 def _missing_bytes(known: Iterable[int]) -> int:

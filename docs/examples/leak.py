@@ -6,7 +6,7 @@ memkit.limit(fraction=0.5)
 device = "cuda" if torch.cuda.is_available() else "cpu"
 model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.ReLU(), torch.nn.Linear(256, 4096)).to(device)
 optimizer = torch.optim.AdamW(model.parameters())
-rows = 8192 if device == "cuda" else 512
+rows = 2048 if device == "cuda" else 512
 outputs = []
 
 with memkit.watch("report.html") as watch:
@@ -16,6 +16,5 @@ with memkit.watch("report.html") as watch:
         optimizer.step()
         optimizer.zero_grad()
         outputs.append(output.detach())  # the leak
-        watch.step()
 
 print(watch.report())

@@ -84,10 +84,12 @@ def _drop_slices(claims: dict[int, _Claim]) -> None:
 
 def _grouped(claims: Iterable[_Claim], in_graphs: Counter[int]) -> Census:
     members: dict[tuple[Category, str], list[Holding]] = {}
-    origins = {}
+    origins: dict[tuple[Category, str], tuple[Variable | None, LeftBy]] = {}
     for _, variable, name, holding, left_by in claims:
-        members.setdefault((holding.category, name), []).append(holding)
-        origins[holding.category, name] = variable, left_by
+        key = holding.category, name
+        members.setdefault(key, []).append(holding)
+        if left_by or key not in origins:  # what a list keeps beside an earlier model goes with it
+            origins[key] = variable, left_by
     size = attrgetter("bytes")
     groups = {}
     for key, held in members.items():

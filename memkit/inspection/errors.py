@@ -20,7 +20,7 @@ def variables_of_earlier_errors(
     """The locals of finished frames, each under the name of what keeps its error. ``failed`` are not earlier."""
     passed = {id(frame) for start in (*sys._current_frames().values(), *failed) for frame in _with_callers(start)}
     last = Place(None, "the last error (sys.last_value)"), getattr(sys, "last_value", None)
-    for place, error in (*named, last, *((_UNNAMED, error) for error in unnamed)):
+    for place, error in (last, *named, *((_UNNAMED, error) for error in unnamed)):
         for frame in _new_frames(error, passed):
             if is_function(frame) and not frame.f_code.co_flags & _RESUMABLE:
                 yield from ((place._replace(is_item=True), value) for value in local_variables(frame).values())

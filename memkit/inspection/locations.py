@@ -54,7 +54,7 @@ def _sets(op: dis.Instruction, name: str) -> bool:
 
 
 def _latest_cell(name: str) -> str | None:
-    cells = getattr(getattr(notebook(), "history_manager", None), "input_hist_parsed", [])
+    cells = getattr(getattr(notebook(), "history_manager", None), "input_hist_raw", [])
     assignment = re.compile(rf"^(?:\w+, *)*{re.escape(name)}(?:, *\w+)*(?::[^=\n]+)? *=(?!=)", re.MULTILINE)
     for number in reversed(range(len(cells))):
         if found := assignment.search(cells[number]):

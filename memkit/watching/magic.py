@@ -14,7 +14,7 @@ def memkit(line: str, cell: str) -> Any:
         raise MemkitError("%%memkit takes no arguments. Put the code on the lines below it.")
     shell = notebook()
     source = "\n" + shell.transform_cell(cell)  # the magic itself is the cell's first line
-    filename = shell.compile.cache(source, len(shell.history_manager.input_hist_parsed) - 1)
+    filename = shell.compile.cache(source, len(shell.history_manager.input_hist_raw) - 1)
     tree = ast.parse(source, filename)
     last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
     measurement = measure()

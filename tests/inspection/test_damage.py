@@ -21,8 +21,7 @@ MODEL = """
 def test_lost_weights_are_told_first_and_the_model_can_then_be_dropped(simulated):
     result = simulated(2048).run(f"""
         {MODEL}
-        fit(model, 2)
-        predicting = failure_of(model.predict, numpy.ones([300, 1000, 4], "f"), 300, 0)
+        predicting = failure_of(model.predict, numpy.ones([600, 1000, 4], "f"), 600, 0)
         tell(sound=[predicting.failure.damage, memkit.release().damage])
         diagnosis, released = failure_of(fit, model, 300), memkit.release()
         tell(diagnosis=diagnosis, released=released, texts=[str(diagnosis), str(released)])
@@ -33,7 +32,9 @@ def test_lost_weights_are_told_first_and_the_model_can_then_be_dropped(simulated
         tell(rebuilt=memkit.release().damage)
     """)
     assert (result["sound"], result["rebuilt"]) == ([None, None], None)
-    assert all(text.startswith("The model's weights and optimizer state are lost") for text in result["texts"])
+    assert [text.partition(":")[0] for text in result["texts"]] == 2 * [
+        "The model's weights and optimizer state are lost"
+    ]
     diagnosis, released = result["diagnosis"], result["released"]
     assert sum(one["bytes"] for one in diagnosis["holders"]) <= diagnosis["failure"]["allocator"]["allocated_bytes"]
     assert "model.dense_1.kernel" in [one["name"] for one in diagnosis["holders"]]
@@ -46,6 +47,7 @@ def test_release_sees_it_without_the_error_and_hidden_memory_makes_it_a_presumpt
         attempt(fit, model, 300)
         tell(unseen=memkit.release().damage)
         del model
+        keras.backend.clear_session()
         hidden = tf.experimental.dlpack.to_dlpack(tf.ones([100, 1 << 18]))
         tell(masked=failure_of(fit, build(), 300).failure.damage)
     """)

@@ -69,7 +69,7 @@ def test_cells_are_named_measured_and_their_outputs_released(cell):
     succeeded, shown = cell("%%memkit\ntorch.empty(1 << 40, device=0)")
     assert (succeeded, shown.count("GPU 0 is out of memory"), "cell 7, line 2" in shown) == (False, 1, True)
     assert cell("class Shown: pass\nshown = Shown(); shown.tensor = allocate('torch', 2)\nglobals().pop('shown')")[0]
-    assert "Out.tensor" in cell("print(memkit.release())")[1]
+    assert "2.00 GiB  Out " in cell("print(memkit.release())")[1]
     assert cell("assert memkit.release(outputs=True).freed_bytes == 2 * eighth() and not Out")[0]
 
 
