@@ -23,16 +23,13 @@ class Relay(threading.Thread):
         self._woken, self._wake = os.pipe()
         self._is_open = True
         self.streams: dict[str, Any] = dict.fromkeys(("stdout", "stderr") if takes_stdout else ("stderr",), self._sink)
-
-    def start(self) -> None:
-        os.close(self._sink)
         held, self._holder = os.pipe()
         streams: dict[str, Any] = {"stdin": self._source, "stdout": self._destination, "stderr": held}
         self._successor = subprocess.Popen(_SUCCESSOR, start_new_session=True, **streams)
         os.close(held)
-        super().start()
 
     def run(self) -> None:
+        os.close(self._sink)
         deadline = None
         while self._is_open and (deadline is None or time.monotonic() < deadline):
             ready = select.select([self._source, self._woken], [], [])[0]
