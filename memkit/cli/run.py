@@ -29,6 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--shares", type=_shares, metavar="NAME=W,...", help="each framework's weight; 0 means CPU only"
     )
     parser.add_argument("--no-grow", action="store_true", help="reserve each share at once where that is possible")
+    parser.add_argument(
+        "--recover", action="store_true", help="redo in pieces each trainer step that runs out of memory"
+    )
     parser.add_argument("--report", metavar="FILE", help="write an HTML report, even if the command dies")
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND ...")
 
@@ -70,8 +73,9 @@ def execute(options: argparse.Namespace) -> int:
         limit["grow"] = False
     warnings.simplefilter("always", MemkitWarning)  # PYTHONWARNINGS is meant for the command
     wait = options.wait if options.timeout is None else options.timeout
+    settings = Settings(limit=limit, recover=options.recover)
     try:
-        status, (diagnosis, remark) = launch(command, Settings(limit=limit), options.devices, wait, options.report)
+        status, (diagnosis, remark) = launch(command, settings, options.devices, wait, options.report)
     except CannotStart as error:
         complain(str(error))
         return _NOT_FOUND if isinstance(error.__cause__, FileNotFoundError) else _NOT_RUNNABLE

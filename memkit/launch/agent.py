@@ -29,6 +29,10 @@ def start(settings: dict[str, Any]) -> None:
         impose(granted=settings["granted"], **settings["limit"])
     if settings["limit"]:
         agent.guard_cap()
+    if settings["recover"]:
+        from memkit.recovery.protect import protect_all
+
+        protect_all()
     if JOB in os.environ:
         from memkit.placement.membership import membership
 

@@ -22,6 +22,7 @@ class Settings:
     mailboxes: Sequence[str] = ()
     """The folder of each launcher above the process."""
     report: bool = False
+    recover: bool = False
 
     def inside(self, outer: "Settings", cards: Sequence[Card]) -> "Settings":
         """These settings under another launcher, whose limits they can tighten and never loosen."""
@@ -31,6 +32,7 @@ class Settings:
             granted=outer.granted,
             mailboxes=outer.mailboxes,
             report=self.report or outer.report,
+            recover=self.recover or outer.recover,
         )
 
 
