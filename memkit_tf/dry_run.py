@@ -1,5 +1,6 @@
 """TensorFlow's part in ``memkit estimate``. Its allocator is read between passes; no value on the card is known."""
 
+import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -11,6 +12,9 @@ from memkit.plugins import DryRun, Peak, when_imported
 from memkit_tf import holders, internals, usage
 
 _NAMED_LAYERS = 5
+_VALIDATION_STEPS = 2
+# No card is larger. Such a size only gives a job room to finish.
+_LARGEST_REAL_BYTES = 1 << 40
 
 
 def join_dry_run(run: DryRun) -> Callable[[], Peak | None]:
@@ -20,6 +24,8 @@ def join_dry_run(run: DryRun) -> Callable[[], Peak | None]:
     tf = sys.modules["tensorflow"]
     if not tf.test.is_built_with_cuda():
         run.note(f"TensorFlow {tf.__version__} cannot use the pretend card: install a build with CUDA.")
+    if (run.card.total_bytes or 0) > _LARGEST_REAL_BYTES:  # the pool's index takes a 32nd of its size in RAM
+        os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"
     internals.call_before_sizing_by_values(give_up)
     return _Job(run, tf).measure
 
@@ -37,6 +43,7 @@ class _Job:
 
         def cover_keras(keras: Any) -> None:
             wrapt.wrap_function_wrapper(keras, "Model.__call__", self._call_model)
+            wrapt.wrap_function_wrapper(keras, "Model.fit", self._fit)
             for kind in ("train", "test", "predict"):
                 wrapt.wrap_function_wrapper(
                     keras.callbacks.CallbackList, f"on_{kind}_batch_begin", self._batch_of(kind)
@@ -45,6 +52,20 @@ class _Job:
         when_imported("keras", cover_keras)
         wrapt.wrap_function_wrapper(tf, "GradientTape.gradient", self._take_gradients)
         wrapt.wrap_function_wrapper(internals.function_type(), "__call__", self._pass)
+
+    def _fit(self, fit: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
+        """Validation comes only at the end of an epoch, and may have larger batches."""
+        data = kwargs.get("validation_data")
+
+        def validate() -> None:
+            size = kwargs.get("validation_batch_size") or kwargs.get("batch_size")
+            parts = dict(
+                zip(("x", "y", "sample_weight"), data if isinstance(data, list | tuple) else [data], strict=False)
+            )
+            model.evaluate(**parts, batch_size=size, steps=_VALIDATION_STEPS, verbose=0)
+
+        with self._run.evaluating_early(None if data is None else validate):
+            return fit(*args, **kwargs)
 
     def _batch_of(self, kind: str) -> Callable[..., Any]:
         def begin(method: Callable[..., Any], callbacks: Any, args: Any, kwargs: Any) -> Any:

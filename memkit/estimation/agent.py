@@ -4,12 +4,14 @@ import atexit
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NoReturn
 
 from attrs import evolve, frozen
 
+import memkit
 from memkit.estimation.progress import MOST_PASSES, Progress
 from memkit.estimation.uploads import stop_uploads
 from memkit.machine import confinement
@@ -69,6 +71,7 @@ class _Agent:
         self._gauges: list[Callable[[], Peak | None]] = []
         self._notes: dict[str, None] = {}
         self._reached: set[str] = set()
+        self._evaluate: Callable[[], object] | None = None
         self._diagnosis: Diagnosis | None = None
         mailbox.leave(STARTED)
 
@@ -95,6 +98,7 @@ class _Agent:
         is_enough = self._progress.end_step(optimizer, peak or _NOTHING)
         self._tell_status(f"step {self.steps}", peak)
         if is_enough:
+            self._evaluate_early()
             self._stop(f"step {self.steps}", self._doubt_from_growth())
 
     def end_pass(self, *, trains: bool) -> None:
@@ -108,6 +112,14 @@ class _Agent:
         is_unfinished = progress.passes >= MOST_PASSES and (progress.awaits_optimizer or not progress.is_steady)
         doubt = f"After {MOST_PASSES:,} passes the job's memory was still rising, or its optimizer had made no step."
         self._stop(f"{progress.passes} passes", doubt if is_unfinished else None)
+
+    @contextmanager
+    def evaluating_early(self, evaluate: Callable[[], object] | None) -> Iterator[None]:
+        self._evaluate = evaluate
+        try:
+            yield
+        finally:
+            self._evaluate = None
 
     def note(self, sentence: str) -> None:
         self._notes[sentence] = None
@@ -131,6 +143,17 @@ class _Agent:
 
     def _tell_status(self, position: str, peak: Peak | None) -> None:
         self._mailbox.leave(STATUS, f"{position}, {format_size(peak.needed_bytes)} so far" if peak else position)
+
+    def _evaluate_early(self) -> None:
+        if self._evaluate is None or "evaluation" in self._reached:
+            return
+        self.note(f"The job's evaluation was brought forward, and ran after step {self.steps}.")
+        try:
+            self._evaluate()
+        except Exception as error:
+            if memkit.is_oom(error):
+                raise
+            self.note(f"That evaluation failed, perhaps on made-up values, so it may need more: {describe(error)}")
 
     def _doubt_from_growth(self) -> str | None:
         if growth := self._progress.growth_per_step():

@@ -104,8 +104,11 @@ def _from_outcome(card: Gpu, outcome: Outcome) -> Estimate:
 
 def _after_running_out(card: Gpu, job: Job, failed: Outcome) -> Estimate:
     """A failure shows only how far the job came, so it runs again with room to finish."""
+    diagnosis = failed.diagnosis
+    if diagnosis:  # which need not point here
+        diagnosis = evolve(diagnosis, remedies=tuple(one for one in diagnosis.remedies if one.id != "estimate"))
     whole = _from_outcome(card, run_on(card._replace(name="a card with no limit", mib=LARGEST_MIB), job))
-    whole = evolve(whole, verdict="does_not_fit", diagnosis=failed.diagnosis)
+    whole = evolve(whole, verdict="does_not_fit", diagnosis=diagnosis)
     if whole.needed_bytes is None:
         return evolve(whole, notes=(f"The whole need is not known. {whole.notes[0]}", *whole.notes[1:]))
     live_bytes = sum(holder.bytes for holder in whole.holders)
@@ -115,5 +118,5 @@ def _after_running_out(card: Gpu, job: Job, failed: Outcome) -> Estimate:
             card, run_on(card._replace(name="a slightly larger card", mib=card.mib + card.context_mib), job)
         )
         if near.needed_bytes is not None:
-            return evolve(near, verdict="tight", notes=(_NEAR_MISS, *near.notes), diagnosis=failed.diagnosis)
+            return evolve(near, verdict="tight", notes=(_NEAR_MISS, *near.notes), diagnosis=diagnosis)
     return evolve(whole, notes=(_FROM_LARGER_CARD, *whole.notes))

@@ -25,7 +25,7 @@ from memkit.simulator.cards import MAX_CARDS, card_variables
 
 _POLL_SECONDS = 0.1
 _LONGEST_QUOTE = 400
-_ABOUT_REAL_CARDS = (VISIBLE, "MEMKIT_CLAIM")
+_ABOUT_REAL_CARDS = (VISIBLE, "MEMKIT_JOB")
 _NOT_ENTERED = "memkit could not enter the job: the command must start a Python in which memkit is installed."
 _CARD_UNUSED = "The job put nothing on the GPU through PyTorch or TensorFlow."
 _WRITE_REFUSALS = ("Read-only file system", "Permission denied", "Invalid cross-device link")

@@ -1,6 +1,7 @@
 """The contract by which a backend takes part in ``memkit estimate``, which runs a job on a pretend card."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import NoReturn, Protocol, runtime_checkable
 
 from attrs import frozen
@@ -49,6 +50,9 @@ class DryRun(Protocol):
 
     def end_pass(self, *, trains: bool) -> None:
         """The model has been through one batch. This bounds a job that makes no optimizer step."""
+
+    def evaluating_early(self, evaluate: Callable[[], object] | None) -> AbstractContextManager[None]:
+        """If the job is stopped within this block and has not evaluated yet, it does so first."""
 
     def note(self, sentence: str) -> None:
         """Tell the user of a presumption. Repeats are dropped."""

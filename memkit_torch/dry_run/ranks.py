@@ -3,6 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 from memkit.plugins import DryRun, when_imported
@@ -51,6 +52,15 @@ def play_first_rank(run: DryRun, torch: Any) -> None:
                 part.detach().copy_(own.detach().reshape(part.shape))
         return result
 
+    def construct_ddp(original: Callable[..., None], model: Any, args: Any, kwargs: Any) -> None:
+        """DDP cannot read the fake group's results, so it gets a hook that sends nothing, and no other."""
+        original(*args, **kwargs)
+        model.register_comm_hook(
+            None, import_module("torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks").noop_hook
+        )
+        vars(model)["register_comm_hook"] = lambda state, hook: None
+
+    wrapt.wrap_function_wrapper(torch.nn.parallel, "DistributedDataParallel.__init__", construct_ddp)
     if run.ranks > 1 and "RANK" not in os.environ:
         os.environ.update(_first_rank_of(run.ranks))
     when_imported(
@@ -58,7 +68,9 @@ def play_first_rank(run: DryRun, torch: Any) -> None:
     )
     wrappers = {"init_process_group": initialise, "new_group": new_group}
     for name, wrapper in (wrappers | dict.fromkeys(("all_gather", "all_gather_into_tensor"), all_gather)).items():
-        setattr(distributed, name, wrapt.wrap_function_wrapper(distributed.distributed_c10d, name, wrapper))
+        wrapped = wrapt.wrap_function_wrapper(distributed.distributed_c10d, name, wrapper)
+        for importer in (distributed, distributed.device_mesh):
+            setattr(importer, name, wrapped)
 
 
 def _first_rank_of(ranks: int) -> dict[str, str]:
