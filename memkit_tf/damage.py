@@ -9,6 +9,7 @@ import math
 import re
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from typing import Any
 
 from memkit.model import Device
@@ -104,7 +105,12 @@ def _missing_bytes(known: Iterable[int]) -> int:
 
 
 def _buffers(value: Any) -> list[Holding]:
-    return [held for index in usage.cards() for held in holders.list_holdings(value, Device(index=index), {})]
+    return [held for card in _cards() for held in holders.list_holdings(value, card, {})]
+
+
+@cache
+def _cards() -> list[Device]:
+    return [Device(kind="gpu", index=index) for index in usage.cards()]
 
 
 def _record(variables: Sequence[Any], text: str) -> None:

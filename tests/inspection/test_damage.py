@@ -1,6 +1,7 @@
 """XLA frees a step's variables when it runs out of memory."""
 
 import pytest
+from rig import assert_shown
 
 pytestmark = pytest.mark.tensorflow
 
@@ -32,9 +33,8 @@ def test_lost_weights_are_told_first_and_the_model_can_then_be_dropped(simulated
         tell(rebuilt=memkit.release().damage)
     """)
     assert (result["sound"], result["rebuilt"]) == ([None, None], None)
-    assert [text.partition(":")[0] for text in result["texts"]] == 2 * [
-        "The model's weights and optimizer state are lost"
-    ]
+    for text in result["texts"]:
+        assert_shown("inspect.md", text.partition("\n\n")[0])
     diagnosis, released = result["diagnosis"], result["released"]
     assert sum(one["bytes"] for one in diagnosis["holders"]) <= diagnosis["failure"]["allocator"]["allocated_bytes"]
     assert "model.dense_1.kernel" in [one["name"] for one in diagnosis["holders"]]
