@@ -13,10 +13,13 @@ from memkit.machine.nvml import Card
 from memkit.machine.state import process_wide
 from memkit.machine.visibility import visibility
 from memkit.model import Allocator, Cap, Device, LimitError, Limits, format_size
+from memkit.model._sizes import MIB
 from memkit.plugins import AppliesLimits, FindsDevices, Share
 from memkit.plugins._pools import measured_pools, release_caches
 from memkit.plugins._registry import capable, expect, guarded, registry, warn
 
+# A backend may set a little less than its cap, so that its allocator's pages do not pass it.
+_BACKENDS_ROUNDING = 24 * MIB
 _REMARKS: dict[Remark, str] = {
     "split": "{name} cannot change its cap later and another framework is imported, so it was fixed at {cap} of the "
     "{budget} budget. Choose the split with shares=; a share of 0 keeps a framework off the GPU.",
@@ -208,6 +211,11 @@ class Coordinator:
         framework = self._frameworks.get(name)
         caps = framework.share.caps if framework and framework.share else ()
         return caps[index] if index < len(caps) else None
+
+    def is_undercut(self, name: str, index: int, limit: int | None) -> bool:
+        """Whether a pool's limit is one that the program set itself, below memkit's cap."""
+        cap = self.cap_of(name, index)
+        return cap is not None and limit is not None and limit < cap - _BACKENDS_ROUNDING
 
     def _limits(self) -> Limits:
         numbered, current = visibility().numbered(), visibility().current()
