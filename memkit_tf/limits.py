@@ -18,8 +18,8 @@ _UNCAPPED_ALLOCATORS = ("cuda_malloc_async", "cuda_malloc", "memory_guard")
 _share: Share | None = None
 _has_gpu_session: bool | None = None
 """``None`` until sessions are intercepted. Before that, any session may have had a GPU."""
-fixed_caps: dict[int, int] = {}
-"""The bytes that each card's allocators were made with, by CUDA's index."""
+fixed_caps: dict[int, tuple[str, int]] = {}
+"""By CUDA's index: the name of a session's first allocator on each capped card, and the bytes of all of them."""
 
 
 def call_before_start(callback: Callable[[], None]) -> None:
@@ -132,7 +132,6 @@ def _configure_eager(share: Share) -> None:
         asked = [logical.memory_limit for logical in config.get_logical_device_configuration(card) or ()]
         sizes = _within(caps[card], asked)
         config.set_logical_device_configuration(card, [config.LogicalDeviceConfiguration(size) for size in sizes])
-        fixed_caps.setdefault(cards.index(card), int(sum(sizes)) * _MIB)
     internals.answer_growth_calls_as_usual(os.environ.get(_GROWTH) == "true")
 
 
@@ -161,10 +160,12 @@ def _capped(config: Any, share: Share) -> Any:
     fraction, options.per_process_gpu_memory_fraction = options.per_process_gpu_memory_fraction, 0
     options.experimental.use_cuda_malloc_async = False
     del options.experimental.virtual_devices[:]
+    logical = 0
     for index in indexes:
         own = [fraction * (share.devices[index].total_bytes or 0) / _MIB] if fraction else asked.get(index, [])
         sizes = _within(share.caps[index], own)
         options.experimental.virtual_devices.add(memory_limit_mb=sizes)
         if sizes:
-            fixed_caps.setdefault(index, int(sum(sizes)) * _MIB)
+            fixed_caps.setdefault(index, (f"GPU_{logical}_bfc", int(sum(sizes)) * _MIB))
+        logical += len(sizes) or 1
     return capped

@@ -55,8 +55,11 @@ def report_usage() -> list[Pool]:
         # Asking for a session's figures would start the eager context, so only its cap is known.
         settings = _settings(_growth_is_forced()) if limits.fixed_caps else ()
         return [
-            Pool(Device(kind="gpu", index=index), Allocator(limit_bytes=cap, limit_kind="pool", settings=settings))
-            for index, cap in limits.fixed_caps.items()
+            Pool(
+                Device(kind="gpu", index=index),
+                Allocator(name=name, limit_bytes=cap, limit_kind="pool", settings=settings),
+            )
+            for index, (name, cap) in limits.fixed_caps.items()
         ]
     memory_info, pools = imported("tensorflow").config.experimental.get_memory_info, []
     for index, card in cards().items():

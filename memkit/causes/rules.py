@@ -134,7 +134,7 @@ def _cap_evidence(cap: int, figures: Figures) -> Iterator[str]:
     if held is not None and figures.request is not None:
         yield f"{size(held)} held plus {size(figures.request)} requested passes the cap."
     budget = figures.live_facts.budget_bytes
-    if budget and budget > cap * 1.01:
+    if budget and budget > cap * 1.01 + GROWTH_ALLOWANCE:
         yield f"The cap is this framework's share of a budget of {size(budget)}."
         if names := " and ".join(figures.live_facts.neighbours):
             yield f"The rest went to {names}; shares= sets the split."

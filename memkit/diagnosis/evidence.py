@@ -83,10 +83,11 @@ def _measured(error: BaseException, link: BaseException, failure: Failure) -> tu
     failure, notes = _with_figures(failure, card, pool)
     groups = census(card.device, frames, framework=framework, live=pool.allocated_bytes) if pool else {}
     here, numbered = visibility().current()[index], visibility().numbered()
+    is_programs_cap = coordinator().is_undercut(framework or "", index, (failure.allocator or Allocator()).limit_bytes)
     return failure, LiveFacts(
         neighbours={name: other for name, other in card.allocators.items() if name != framework},
         other_devices=tuple(device_of(other, number) for number, other in enumerate(numbered) if other != here),
-        budget_bytes=coordinator().budget_on(here),
+        budget_bytes=None if is_programs_cap else coordinator().budget_on(here),
         launched=coordinator().follows_launcher,
         beside_own_ranks="LOCAL_RANK" in os.environ and any(is_sibling(one.pid) for one in card.processes if one.pid),
         holders=holders(groups, pool.allocated_bytes, failure) if pool else (),
@@ -130,6 +131,9 @@ def _with_figures(failure: Failure, card: DeviceUsage, pool: Allocator | None) -
     stated = tuple(evolve(process, name=names.get(process.pid)) for process in failure.processes)
     measured = Failure(memory="device", device=card.device, allocator=pool, processes=card.processes)
     failure = filled(evolve(failure, processes=stated), measured)
+    if failure.device and failure.device.number is None and failure.device.index != card.device.index:
+        # The program has hidden cards from its framework, which numbers the rest afresh.
+        failure = evolve(failure, device=evolve(failure.device, number=card.device.index))
     if failure.allocator and pool:
         failure = evolve(failure, allocator=evolve(failure.allocator, reserved_is_inferred=pool.reserved_is_inferred))
     return failure, notes

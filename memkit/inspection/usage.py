@@ -44,10 +44,7 @@ def device_usage() -> tuple[DeviceUsage, ...]:
             device=evolve(visibility().device(index), free_bytes=nvml.free_bytes(card)),
             name=card.name,
             processes=_processes(card, pools),
-            allocators={
-                name: _with_cap(_described(name, pool), coordinator().cap_of(name, index))
-                for name, pool in pools.items()
-            },
+            allocators={name: _with_cap(_described(name, pool), name, index) for name, pool in pools.items()},
         )
         for index, (card, pools) in enumerate(zip(cards, measured_pools(cards), strict=True))
     )
@@ -65,8 +62,9 @@ def _described(framework: str, pool: Allocator) -> Allocator:
     return pool
 
 
-def _with_cap(pool: Allocator, cap: int | None) -> Allocator:
-    if cap is None:
+def _with_cap(pool: Allocator, framework: str, index: int) -> Allocator:
+    cap = coordinator().cap_of(framework, index)
+    if cap is None or coordinator().is_undercut(framework, index, pool.limit_bytes):
         return pool
     limit = cap if pool.limit_bytes is None else pool.limit_bytes
     return evolve(pool, limit_bytes=limit, limit_kind="pool", capped_by_memkit=True)

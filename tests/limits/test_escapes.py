@@ -186,3 +186,38 @@ def test_a_backend_whose_cap_does_nothing_is_found_out(simulated, figure, words)
         tell(notes=memkit.usage().notes)
     """)
     assert [words in note for note in result["notes"]] == [True]
+
+
+@pytest.mark.tensorflow
+@pytest.mark.parametrize("in_session", [False, True])
+def test_a_card_keeps_its_number_when_tensorflow_is_shown_only_that_one(simulated, in_session):
+    result = simulated(8191, 11441).run(f"""
+        tf = load("tensorflow")
+        memkit.limit({{0: 0.9, 1: 0.137}})
+        if {in_session}:
+            config = tf.compat.v1.ConfigProto(gpu_options=dict(visible_device_list="1"))
+            config.gpu_options.experimental.disallow_retry_on_allocation_failure = True
+            with tf.Graph().as_default(), tf.compat.v1.Session(config=config) as session:
+                tell(diagnosis=failure_of(session.run, tf.reduce_sum(tf.random.uniform([750_000, 1024]))))
+        else:
+            tf.config.set_visible_devices(tf.config.list_physical_devices("GPU")[1], "GPU")
+            tell(diagnosis=failure_of(allocate, "tensorflow", 3))
+    """)
+    assert (result["diagnosis"]["cause"], result["diagnosis"]["summary"][:5]) == ("limit", "GPU 1")
+
+
+def test_a_lower_cap_of_the_programs_own_is_not_blamed_on_the_budget(simulated, framework):
+    result = simulated(8192).run(f"""
+        module = load({framework!r})
+        memkit.limit(0.8)
+        if {framework!r} == "torch":
+            module.cuda.set_per_process_memory_fraction(0.137)
+        else:
+            (card,) = module.config.list_physical_devices("GPU")
+            module.config.set_logical_device_configuration(card, [module.config.LogicalDeviceConfiguration(1901)])
+        tell(diagnosis=failure_of(allocate, {framework!r}, 3))
+    """)
+    diagnosis = result["diagnosis"]
+    assert (diagnosis["cause"], "budget" in str(diagnosis["evidence"])) == ("limit", False)
+    knob = {"torch": "set_per_process_memory_fraction", "tensorflow": "LogicalDeviceConfiguration"}[framework]
+    assert knob in diagnosis["remedies"][0]["text"]
