@@ -46,7 +46,20 @@ def is_recent(case: Case) -> bool:
     return "malloc_async" in pool.supports or case.failure.format == "tensorflow-no-size"
 
 
+def stated_batch(case: Case) -> int | None:
+    """The batch, as a library knows it or as the first axis of a tensor of images or sequences suggests."""
+    shape = (case.failure.tensor.shape if case.failure.tensor else None) or ()
+    return case.workload.batch_size or (shape[0] if len(shape) >= 4 and case.tensor_kind == "activation" else None)
+
+
+def halving(batch: int) -> str:
+    """A message does not tell what the rest of the step needs, so half of the batch is only the first thing to try."""
+    return "a first try: halve it again if it fails" if batch >= 4 else "a first try"
+
+
 def _training(case: Case) -> Iterator[Remedy]:
+    if not case.trace.is_live and (batch := stated_batch(case)) and batch > 1:
+        yield Remedy("smaller_batch", "", f"model.fit(..., batch_size={batch // 2})  # in Keras; {halving(batch)}")
     if is_recent(case):
         text = (
             "Compute in 16 bits, which about halves the activations. Set this before the model is built. Cards older "

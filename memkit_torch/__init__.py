@@ -15,6 +15,7 @@ from memkit_torch import (
     steps,
     trainers,
     usage,
+    workload,
 )
 
 
@@ -24,6 +25,7 @@ class TorchBackend:
     contract = 1
 
     formats = messages.FORMATS
+    recognise = staticmethod(workload.recognise)
     advise = staticmethod(remedies.advise)
 
     adjustable = True

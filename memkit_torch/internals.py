@@ -1,8 +1,8 @@
 """Every use of PyTorch's private API. The tests reach each one, so they fail when one moves."""
 
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -270,3 +270,50 @@ def ddp_options(strategy: Any) -> dict[str, Any]:
         "ddp_comm_hook": strategy._ddp_comm_hook,
         "start_method": strategy._start_method,
     }
+
+
+# Rehearsals
+
+
+@contextmanager
+def fake_tensors(observe: Callable[[Any, Callable[[], Any]], Any]) -> Iterator[None]:
+    """A context in which new tensors have a shape and a device, but no memory, and no kernel runs.
+
+    Each operation becomes ``observe(operation, run)``. One that is given a real tensor, or wants a pointer, raises.
+    """
+    from unittest import mock
+
+    module, dispatch = import_module("torch._subclasses.fake_tensor"), import_module("torch.utils._python_dispatch")
+
+    def on_operation(_: Any, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return observe(operation, lambda: operation(*args, **(kwargs or {})))
+
+    observer = type("Observer", (dispatch.TorchDispatchMode,), {"__torch_dispatch__": on_operation})
+    # Otherwise torch.tensor(..., device="cuda") is made on the card first.
+    mode = type("OffTheCard", (module.FakeTensorMode,), {"avoid_device_init": True})(allow_fallback_kernels=False)
+    assert mode._allow_unsafe_data_ptr_access is not None  # without it, a custom kernel would get a null pointer
+    mode._allow_unsafe_data_ptr_access = False
+    with (
+        mock.patch.object(module, "init_gpu_context", lambda *_: None, create=True),  # it allocates on the card
+        mock.patch.object(module.log, "disabled", True),
+        mode,
+        observer(),
+    ):
+        yield
+
+
+def asks_for_a_value(operation: Any) -> bool:
+    return operation is imported("torch").ops.aten._local_scalar_dense.default
+
+
+def is_module_call(file: str, function: str) -> bool:
+    """Whether a frame is the one in which a module is called, with ``self``, ``args`` and ``kwargs``."""
+    return function == "_call_impl" and file.endswith("torch/nn/modules/module.py")
+
+
+def is_call_machinery(attribute: str) -> bool:
+    """Whether an attribute of a module holds hooks or a compiled call, rather than a part of the model."""
+    return (
+        attribute.endswith(("_hooks", "_hooks_with_kwargs", "_hooks_always_called"))
+        or attribute == "_compiled_call_impl"
+    )

@@ -11,7 +11,7 @@ _READ_BY_EVERY_VERSION = "PYTORCH_CUDA_ALLOC_CONF"
 
 
 def advise(case: Case) -> Advice:
-    return Advice((*_allocator(case), *_training(case), *_host(case)), tuple(_about_the_hint(case)))
+    return Advice((*_allocator(case), *_training(case), *_situations(case), *_host(case)), tuple(_about_the_hint(case)))
 
 
 def _about_the_hint(case: Case) -> Iterator[str]:
@@ -71,6 +71,30 @@ def _training(case: Case) -> Iterator[Remedy]:
     yield Remedy("stream_data", "", "loader = torch.utils.data.DataLoader(dataset, batch_size=256)")
     yield Remedy("fix_leak", "", "losses.append(loss.item())")
     yield Remedy("spread_ranks", "", 'torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))')
+
+
+def _situations(case: Case) -> Iterator[Remedy]:
+    yield Remedy("no_gradients", "", "with torch.no_grad(): outputs = model(batch)")
+    yield Remedy("fused_attention", *_fused_attention(case))
+    if case.situation == "pairwise":
+        text = (
+            "Distances by broadcasting build rows × rows × width. Use torch.cdist, on a block of rows at a time or on "
+            "the CPU."
+        )
+        yield Remedy("check_shapes", text, "distances = torch.cat([torch.cdist(rows, y) for rows in x.split(1024)])")
+    if case.failure.phase == "load":
+        text = "torch.load puts each tensor back on the device that it was saved from. Load onto the CPU instead."
+        yield Remedy("checkpoint_on_host", text, 'checkpoint = torch.load(path, map_location="cpu")')
+
+
+def _fused_attention(case: Case) -> tuple[str, str | None]:
+    if case.trace.mentions("scaled_dot_product_attention"):
+        text = (
+            "scaled_dot_product_attention fell back on the full score matrix. Its fused kernels need a type that the "
+            "card supports (float16 before Ampere, not bfloat16) and four-dimensional inputs. Or lower the resolution."
+        )
+        return text, None
+    return "", "outputs = torch.nn.functional.scaled_dot_product_attention(query, key, value)"
 
 
 def _mixed_precision(case: Case) -> Remedy:

@@ -1,12 +1,14 @@
 """Fits a remedy to the system and the program of the person who will paste it."""
 
 import re
+from collections.abc import Callable
 
 from attrs import evolve
 
-from memkit.advice.catalogue import CATALOGUE
+from memkit.advice.catalogue import CATALOGUE, Entry
+from memkit.advice.signs import may_be_nvidia_on_linux
 from memkit.model import Remedy
-from memkit.plugins import Case
+from memkit.plugins import Case, JoinsDryRuns
 from memkit.plugins._registry import capable
 
 # Python before 3.10, as paths spell it.
@@ -24,10 +26,10 @@ def fitted(remedy: Remedy, case: Case) -> Remedy | None:
             return None
         if variable := _EXPORT.fullmatch(code):
             return evolve(remedy, code=_setting(variable[1], variable[2], case))
-    if not _CALLS_MEMKIT.search(code) or _memkit_can_act(remedy, case):
+    entry = CATALOGUE.get(remedy.id, Entry(remedy.id))
+    if not _CALLS_MEMKIT.search(code) or _memkit_can_act(case, entry.code_needs):
         return remedy
-    entry = CATALOGUE.get(remedy.id)
-    return None if entry and entry.is_code_only else evolve(remedy, code=None)
+    return None if entry.is_code_only else evolve(remedy, code=None)
 
 
 def _setting(name: str, value: str, case: Case) -> str:
@@ -36,10 +38,18 @@ def _setting(name: str, value: str, case: Case) -> str:
     return f"set {name}={value}" if case.trace.system == "windows" else f"{name}={value} PROGRAM"
 
 
-def _memkit_can_act(remedy: Remedy, case: Case) -> bool:
+def pointer_to_estimate(case: Case) -> str | None:
+    """A failure shows only how far the job came."""
+    if case.cause not in ("working_set", "oversized_request"):
+        return None
+    if not may_be_nvidia_on_linux(case) or not _memkit_can_act(case, JoinsDryRuns):
+        return None
+    return "For the job's whole need, and the smallest card that would do: memkit estimate -- python train.py"
+
+
+def _memkit_can_act(case: Case, needs: Callable[..., object] | None) -> bool:
     if case.workload.is_application or case.workload.predates_memkit:
         return False
-    if not case.trace.is_live and _OLD_PYTHON.search(case.trace.text):
+    if not case.trace.is_live and (case.failure.framework is None or _OLD_PYTHON.search(case.trace.text)):
         return False
-    needs = CATALOGUE[remedy.id].code_needs if remedy.id in CATALOGUE else None
     return not needs or case.failure.framework in (None, *(backend.name for backend, _ in capable(needs)))

@@ -76,6 +76,13 @@ _LATER = (
         "Let go of the earlier run before the next one starts.",
         "memkit.release()",
     ),
+    Entry(
+        "wait_for_room",
+        "Let memkit wait until a card is free, and run the job there.",
+        "memkit run --devices auto --wait -- python train.py",
+        code_needs=AppliesLimits,
+        is_code_only=True,
+    ),
     Entry("no_gradients", "Turn gradients off: nothing here is being trained."),
     Entry("reduce_outputs", "Reduce each batch's output, or move it to the host, before the next batch runs."),
     Entry("cap_lengths", "Truncate the few long inputs, or batch by tokens rather than by rows."),

@@ -46,7 +46,7 @@ _BY_SITUATION: dict[Situation | None, Plan] = {
         "smaller_batch": signs.batch_can_shrink,
         "smaller_input": _ALWAYS,
     },
-    "kv_cache": {"smaller_batch": signs.batch_can_shrink, "shorter_context": _ALWAYS, "offload": _ALWAYS},
+    "kv_cache": {"offload": _ALWAYS, "smaller_batch": signs.batch_can_shrink, "shorter_context": _ALWAYS},
     "gathered_outputs": {"reduce_outputs": _ALWAYS, "offload": _ALWAYS},
     "gradients_on": {"no_gradients": _ALWAYS},
     "long_batch": {
@@ -68,6 +68,7 @@ _BY_CAUSE: dict[Cause, Plan] = {
         "spread_ranks": signs.ranks_may_be_stacked,
         "free_device": signs.another_device_has_room,
         "stop_process": _ALWAYS,
+        "wait_for_room": signs.can_be_queued,
         "share_device": _ALWAYS,
     },
     "other_framework": {"share_process": _ALWAYS},
@@ -81,6 +82,7 @@ _BY_CAUSE: dict[Cause, Plan] = {
     "host_memory": {
         "check_shapes": signs.is_absurd_on_the_host,
         "smaller_model": signs.is_loading_weights,
+        "reduce_outputs": signs.is_gathering_outputs,
         "less_host_data": _ALWAYS,
         "more_host_memory": _ALWAYS,
         "fewer_workers": signs.request_is_unknown,

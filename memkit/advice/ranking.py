@@ -1,6 +1,6 @@
 """The one ranking: the plan for a case, in the words of the plugins that know the job best."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from attrs import evolve
@@ -31,7 +31,7 @@ class Offer(NamedTuple):
         return self.remedy.id not in (CATALOGUE if self.knows_situations else FIRST_CONTRACT_IDS)
 
 
-def ranked(case: Case, figures: Figures, offers: Sequence[Offer]) -> tuple[Remedy, ...]:
+def ranked(case: Case, figures: Figures, offers: Sequence[Offer], ruled_out: Collection[str]) -> tuple[Remedy, ...]:
     """The plugins' own remedies, then those of the plan. Of two offers with one id, the earlier counts."""
     best: dict[str, Offer] = {}
     for offer in offers:
@@ -40,7 +40,8 @@ def ranked(case: Case, figures: Figures, offers: Sequence[Offer]) -> tuple[Remed
     for id_ in planned_ids(case, figures):
         neutral = worded(CATALOGUE[id_], case, figures)
         remedies.setdefault(id_, _completed(best[id_].remedy, neutral) if id_ in best else neutral)
-    usable = [fit for remedy in remedies.values() if remedy.text and (fit := fitted(remedy, case))]
+    possible = [remedy for remedy in remedies.values() if remedy.text and remedy.id not in ruled_out]
+    usable = [fit for remedy in possible if (fit := fitted(remedy, case))]
     return tuple(usable[: _MOST_IN_A_LIBRARY if case.failure.libraries else _MOST_REMEDIES])
 
 

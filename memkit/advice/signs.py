@@ -42,13 +42,16 @@ def one_row_is_too_much(case: Case, figures: Figures) -> bool:
 
 
 def may_be_training(case: Case, figures: Figures) -> bool:
-    return case.failure.phase in ("train", None) and not case.workload.is_application
+    if case.workload.is_application:
+        return False
+    return case.failure.phase == "train" or (case.failure.phase is None and case.failure.framework is not None)
 
 
 def is_in_32_bits(case: Case, figures: Figures) -> bool:
     tensors = [case.failure.tensor, *(holder.tensor for holder in case.holders if holder.category == "activations")]
     has_halves = any(tensor and "float16" in (tensor.dtype or "") for tensor in tensors)
-    return not (case.failure.mixed_precision or has_halves or case.workload.is_application)
+    is_a_model = bool(case.failure.framework or case.failure.phase) and not case.workload.is_application
+    return is_a_model and not (case.failure.mixed_precision or has_halves)
 
 
 def keeps_activations(case: Case, figures: Figures) -> bool:
@@ -132,6 +135,17 @@ def another_device_has_room(case: Case, figures: Figures) -> bool:
     return not ranks_may_be_stacked(case, figures) and roomier_device(figures) is not None
 
 
+def may_be_nvidia_on_linux(case: Case) -> bool:
+    """The queue and the simulator know nothing else."""
+    failure = case.failure
+    is_nvidia = failure.device is not None and failure.device.kind == "gpu" and "HIP" not in (failure.message or "")
+    return is_nvidia and case.trace.system in ("linux", None)
+
+
+def can_be_queued(case: Case, figures: Figures) -> bool:
+    return may_be_nvidia_on_linux(case) and not ranks_may_be_stacked(case, figures)
+
+
 def is_only_a_symptom(case: Case, figures: Figures) -> bool:
     return not case.failure.certain and case.failure.outside_allocator
 
@@ -155,6 +169,10 @@ def is_absurd_on_the_host(case: Case, figures: Figures) -> bool:
 
 def is_loading_weights(case: Case, figures: Figures) -> bool:
     return case.situation == "weights"
+
+
+def is_gathering_outputs(case: Case, figures: Figures) -> bool:
+    return case.situation == "gathered_outputs"
 
 
 def request_is_unknown(case: Case, figures: Figures) -> bool:

@@ -58,7 +58,11 @@ def _left_over(case: Case, figures: Figures) -> Account | None:
     held = sum(holder.bytes for holder in stale)
     if not stale or held < _STALE_SHARE * sum(holder.bytes for holder in case.holders):
         return None
-    what = "an earlier error's traceback" if stale[0].left_by == "error" else "an earlier model"
+    what = (
+        "an earlier error's traceback"
+        if stale[0].left_by == "error"
+        else "a model that is presumably an earlier trial's"
+    )
     return Account("stale_memory", f"{what} still holds {size(held)}, through {stale[0].label}")
 
 

@@ -7,10 +7,11 @@ from attrs import evolve
 
 from memkit.advice import signs
 from memkit.advice.catalogue import Entry
-from memkit.causes.figures import Figures
+from memkit.causes.figures import CONTEXT_ALLOWANCE, Figures
 from memkit.model import Remedy
 from memkit.model import format_size as size
 from memkit.model._diagnosis import breakdown
+from memkit.model._sizes import GIB
 from memkit.plugins import Case
 
 # Room for the part of the step that had not yet run.
@@ -91,11 +92,36 @@ def _fix_leak(remedy: Remedy, case: Case, figures: Figures) -> Remedy:
     return evolve(remedy, text=text)
 
 
+def _release_memory(remedy: Remedy, case: Case, figures: Figures) -> Remedy:
+    holder = next((holder for holder in case.holders if holder.left_by), None)
+    if holder and holder.left_by == "error":
+        text = (
+            "An exception keeps every frame of its run alive. Keep str(error) instead, and start again outside the "
+            "except block. Or call this before the next run."
+        )
+        return evolve(remedy, text=text)
+    name = f" in {holder.label}" if holder else ""
+    return evolve(remedy, text=f"If you are done with the earlier model{name}, delete it, and then call this.")
+
+
 def _free_device(remedy: Remedy, case: Case, figures: Figures) -> Remedy:
     if not (best := signs.roomier_device(figures)):
         return remedy
     text = f"Use {best}, which has {size(best.free_bytes or 0)} free. Put this before the first use of the GPU."
     return evolve(remedy, text=text, code=f"memkit.limit(devices=[{best.index}])")
+
+
+def _wait_for_room(remedy: Remedy, case: Case, figures: Figures) -> Remedy:
+    needed = signs.needed_bytes(case, figures)
+    if not needed or not figures.total:
+        return remedy
+    gibibytes = math.ceil(needed * _HEADROOM / GIB)
+    if gibibytes * GIB > figures.total - CONTEXT_ALLOWANCE:
+        return remedy
+    text = f"Let memkit wait until a card has room. The job needed {size(needed)} so far; ask for more if it grows."
+    return evolve(
+        remedy, text=text, code=f"memkit run --max-memory {gibibytes}GiB --devices auto --wait -- python train.py"
+    )
 
 
 def _limit_code(fraction: float, figures: Figures) -> str:
@@ -147,7 +173,9 @@ _WORDINGS: dict[str, Callable[[Remedy, Case, Figures], Remedy]] = {
     "lighter_optimizer": _lighter_optimizer,
     "drop_holder": _drop_holder,
     "fix_leak": _fix_leak,
+    "release_memory": _release_memory,
     "free_device": _free_device,
+    "wait_for_room": _wait_for_room,
     "leave_room": _leave_room,
     "raise_limit": _raise_limit,
 }

@@ -1,6 +1,7 @@
 """Asks the plugins what the job was doing, and what they advise."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import attrs
 from attrs import evolve
@@ -38,17 +39,23 @@ def _including(case: Case, workload: Workload, libraries: tuple[str, ...]) -> Ca
     return evolve(case, workload=workload, failure=failure)
 
 
-def ask_for_advice(case: Case, readers: Sequence[str]) -> tuple[list[Offer], list[str]]:
-    """The remedies and the evidence of the libraries, the framework and the backends that read the message."""
+class Answers(NamedTuple):
+    offers: list[Offer]
+    evidence: list[str]
+    ruled_out: set[str]
+
+
+def ask_for_advice(case: Case, readers: Sequence[str]) -> Answers:
+    """The advice of the libraries, the framework and the backends that read the message."""
     advisers = {backend.name: adviser for backend, adviser in capable(OffersRemedies)}
-    offers: list[Offer] = []
-    evidence: list[str] = []
+    answers = Answers([], [], set())
     for name in dict.fromkeys([*case.failure.libraries, case.failure.framework or "", *readers]):
         if name not in advisers:
             continue
         with guarded(name, "offer remedies"):
             advice = expect(advisers[name].advise(case), Advice)
             knows_situations = isinstance(advisers[name], RecognisesWorkloads)
-            offers += [Offer(expect(remedy, Remedy), knows_situations) for remedy in advice.remedies]
-            evidence += [expect(sentence, str) for sentence in advice.evidence]
-    return offers, evidence
+            answers.offers.extend(Offer(expect(remedy, Remedy), knows_situations) for remedy in advice.remedies)
+            answers.evidence.extend(expect(sentence, str) for sentence in advice.evidence)
+            answers.ruled_out.update(advice.ruled_out)
+    return answers

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from attrs import evolve
 
 from memkit.advice import situations
+from memkit.advice.audience import pointer_to_estimate
 from memkit.advice.plans import OWN_SIZE
 from memkit.advice.ranking import ranked
 from memkit.advice.shapes import tensor_kind
@@ -30,18 +31,19 @@ def explain(
     if situations.cannot_fit(case):
         causes = judge(failure, live_facts, ruled_out=("fragmentation",))
         case = evolve(case, cause=causes[0].cause, also=tuple(matched.cause for matched in causes[1:]))
-    offers, plugins_evidence = ask_for_advice(case, readers)
-    headline, evidence = _reasons(causes, account.explanation if account else None)
+    answers = ask_for_advice(case, readers)
+    headline, reasons = _reasons(causes, account.explanation if account else None, bool(figures.missing))
     if live_facts.growth and "leak" not in (case.cause, *case.also):
-        evidence.append(str(live_facts.growth))
-    evidence = [*_assumptions(failure), *evidence, *failure.notes, *plugins_evidence, *live_facts.notes]
+        reasons.append(str(live_facts.growth))
+    evidence = [failure.damage, *_assumptions(failure), *reasons, *failure.notes, *answers.evidence]
+    evidence += [*live_facts.notes, pointer_to_estimate(case)]
     return Diagnosis(
         cause=case.cause,
         situation=case.situation,
         confidence="measured" if causes[0].measured and failure.certain else "presumed",
         summary=_summary(failure, headline),
-        evidence=tuple(dict.fromkeys(evidence)),
-        remedies=ranked(case, figures, offers),
+        evidence=tuple(dict.fromkeys(filter(None, evidence))),
+        remedies=ranked(case, figures, answers.offers, answers.ruled_out),
         holders=live_facts.holders,
         failure=case.failure,
         origin=origin,
@@ -62,12 +64,14 @@ def _case(figures: Figures, causes: Sequence[MatchedCause], context: str) -> Cas
     )
 
 
-def _reasons(causes: Sequence[MatchedCause], explanation: str | None) -> tuple[str, list[str]]:
+def _reasons(causes: Sequence[MatchedCause], explanation: str | None, is_short: bool) -> tuple[str, list[str]]:
     """The headline and the evidence. What the memory is leads where the job's size is the whole cause."""
     main, *others = causes
     reason = main.reason if main.measured or main.cause == "unknown" else f"presumably {main.reason}"
     evidence = [*main.evidence, *(f"Also: {matched.reason}." for matched in others)]
     if explanation and main.cause in ("working_set", "oversized_request"):
+        if main.measured and main.cause == "working_set" and not is_short:
+            return explanation, [_sentence(reason)]  # what is left on paper is beside the point
         return explanation, [_sentence(reason), *evidence] if main.measured else evidence
     if explanation and main.cause in OWN_SIZE:
         evidence.append(_sentence(explanation))

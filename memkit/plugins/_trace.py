@@ -27,6 +27,10 @@ class Frame:
     def __str__(self) -> str:
         return f"{self.file}:{self.function}: {self.source}"
 
+    def matches(self, pattern: str) -> bool:
+        """Whether the regular expression is found in ``file:function: source``."""
+        return re.search(pattern, str(self)) is not None
+
 
 @frozen(kw_only=True)
 class Trace:
@@ -49,8 +53,8 @@ class Trace:
         return "mac" if _MAC.search(self.text) else None
 
     def find(self, pattern: str) -> Frame | None:
-        """The innermost frame in whose ``file:function: source`` the regular expression is found."""
-        return next((frame for frame in reversed(self.frames) if re.search(pattern, str(frame))), None)
+        """The innermost frame that matches the regular expression."""
+        return next((frame for frame in reversed(self.frames) if frame.matches(pattern)), None)
 
     def mentions(self, pattern: str) -> bool:
         """Whether the regular expression is found in a frame or in the text."""

@@ -44,6 +44,8 @@ class Advice:
 
     remedies: tuple[Remedy, ...] = ()
     evidence: tuple[str, ...] = ()
+    ruled_out: tuple[str, ...] = ()
+    """The ids of remedies that cannot work for this job, or that it follows already."""
 
 
 @frozen(kw_only=True)

@@ -1,10 +1,12 @@
 """What a job was doing when it failed, as its libraries and its framework tell it."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 
-from memkit.model import Phase, Situation
+from memkit.model import Holder, Phase, Situation
+from memkit.model._diagnosis import breakdown
 
 # No pool can use its last few per cent, and cuDNN wants a workspace.
 _USABLE = 0.95
@@ -25,11 +27,20 @@ class Footprint:
     """What the optimizer borrows during its update, when the activations are gone."""
     row_bytes: int | None = None
     """What each row of the batch adds to the peak."""
+    score_bytes: int = 0
+    """The part of ``row_bytes`` that is attention scores, which a fused kernel would not need."""
 
     @property
     def fixed_bytes(self) -> int:
         """The part that no batch size changes."""
         return self.weight_bytes + self.gradient_bytes + self.optimizer_bytes + self.other_bytes
+
+    def beside(self, holders: Sequence[Holder]) -> "Footprint":
+        """With ``other_bytes`` set to what else the holders show, which will be there for the next step too."""
+        held = breakdown([holder for holder in holders if holder.name != "freed before inspection"])
+        weights = max(held.get("parameters", 0) - self.weight_bytes, 0)
+        state = max(held.get("optimizer", 0) - self.optimizer_bytes, 0)
+        return evolve(self, other_bytes=held.get("other", 0) + held.get("unattributed", 0) + weights + state)
 
     def fits(self, capacity: int, rows: int = 1) -> bool:
         """Whether a step of this many rows fits a pool of ``capacity`` bytes, with room for the allocator's slack."""

@@ -1,0 +1,122 @@
+"""The remedies in Keras's own keywords."""
+
+import inspect
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+from attrs import evolve
+
+from memkit.model import Remedy
+from memkit.model import format_size as size
+from memkit.plugins import Advice, Case, equal_pieces, imported, keyword_remedy
+from memkit_tf.libraries.keras import sizes
+from memkit_tf.libraries.keras.workload import replicas, takes_batch_size, variables
+from memkit_tf.remedies import halving, stated_batch
+
+_LAYERS_NAMED = 3
+_POOL_FIRST = "keras.layers.GlobalAveragePooling2D()  # in place of Flatten()"
+
+
+def advise(case: Case) -> Advice:
+    remedies = (*_wide_dense(case), *_smaller_batch(case), *_switches(case))
+    ruled_out = ["checkpointing", "split_batch"]
+    if case.failure.phase == "train" and type(sizes.inner_optimizer(case.workload.model)).__name__ == "Adafactor":
+        ruled_out.append("lighter_optimizer")
+    return Advice(remedies, tuple(_largest_layers(case)), tuple(ruled_out))
+
+
+def _largest_layers(case: Case) -> Iterator[str]:
+    batch, model = case.workload.batch_size, case.workload.model
+    if case.situation == "activations" and batch and (outputs := sizes.outputs_of(model)):
+        largest = sorted(outputs, key=lambda output: -output.bytes)[:_LAYERS_NAMED]
+        yield "The largest outputs: " + ", ".join(f"{one.layer} {size(one.bytes * batch)}" for one in largest) + "."
+
+
+def _wide_dense(case: Case) -> Iterator[Remedy]:
+    """A Dense layer after Flatten has a row of weights for every pixel of every channel."""
+    if case.situation not in ("weights", "optimizer_state"):
+        return
+    building, model = variables(case, "add_weight"), case.workload.model
+    if type(building.get("self")).__name__ == "Dense" and case.situation == "weights":
+        text = f"{building['self'].name} has {building['shape'][0]:,} inputs. If they come from Flatten, pool instead."
+        yield Remedy("shrink_layer", text, _POOL_FIRST)
+        return
+    layers = [layer for layer in getattr(model, "layers", ()) if type(layer).__name__ != "Dropout"]
+    for before, layer in pairwise(layers):
+        held = sizes.bytes_of(layer.weights)
+        if type(before).__name__ == "Flatten" and held > sizes.bytes_of(model.weights) / 2:
+            kernel = sizes.tensor_of(layer.weights[0])
+            text = (
+                f"{layer.name} holds most of the weights, {size(held)} ({kernel}), as Flatten feeds it. Pool instead."
+            )
+            yield Remedy("shrink_layer", text, _POOL_FIRST)
+
+
+def _smaller_batch(case: Case) -> Iterator[Remedy]:
+    phase, model = case.failure.phase, case.workload.model
+    is_validation = phase == "evaluate" and case.trace.find(r":fit:|\.fit\(") is not None
+    call = "fit" if is_validation or phase not in ("evaluate", "predict") else str(phase)
+    keyword = "validation_batch_size" if is_validation else "batch_size"
+    if not case.fitting_batch:
+        batch = stated_batch(case)
+        if batch and batch > 1:
+            yield Remedy("smaller_batch", "", f"model.{call}(..., {keyword}={batch // 2})  # {halving(batch)}")
+        else:
+            yield Remedy("smaller_batch", f"Lower {keyword} in model.{call}.")
+        return
+    rows, text = case.fitting_batch, f"Use a batch that fits, down from {case.workload.batch_size}."
+    calls: dict[str, dict[str, object]] = {}
+    if phase == "train" and (accumulating := _accumulating(case)):
+        rows, text, calls["compile"] = accumulating
+    if not takes_batch_size(variables(case, "evaluate" if is_validation else call)):
+        remedy = keyword_remedy("smaller_batch", text, **calls)
+        code = "\n".join(filter(None, [f"dataset.batch({rows})", remedy.code]))
+        yield evolve(remedy, code=code, arguments={})
+        return
+    calls = {call: {keyword: rows - rows % replicas(model) or rows}, **calls}
+    if phase == "train" and (variables(case, "fit").get("validation_batch_size") or 0) > case.fitting_batch:
+        calls[call]["validation_batch_size"] = case.fitting_batch
+    yield keyword_remedy("smaller_batch", text, **calls)
+
+
+def _accumulating(case: Case) -> tuple[int, str, dict[str, object]] | None:
+    """The batch, the words and ``compile``'s keywords that keep the effective batch, where the optimizer can."""
+    model, footprint = case.workload.model, case.workload.footprint
+    optimizer = sizes.inner_optimizer(model)
+    if not footprint or not hasattr(optimizer, "gradient_accumulation_steps") or replicas(model) > 1:
+        return None
+    with_sums = evolve(footprint, other_bytes=footprint.other_bytes + footprint.gradient_bytes)
+    most_rows = min(with_sums.most_rows(case.capacity_bytes or 0) or 0, case.fitting_batch or 0)
+    if not most_rows or (settings := _settings_of(optimizer)) is None:
+        return None
+    effective = (case.workload.batch_size or 1) * (optimizer.gradient_accumulation_steps or 1)
+    rows, pieces = equal_pieces(effective, most_rows)
+    listed = ", ".join(
+        f"{name}={value!r}" for name, value in (settings | {"gradient_accumulation_steps": pieces}).items()
+    )
+    text = f"Run the batch of {effective} in pieces that fit, for an effective batch of {rows * pieces}."
+    return rows, text, {"optimizer": f"keras.optimizers.{type(optimizer).__name__}({listed})"}
+
+
+def _settings_of(optimizer: Any) -> dict[str, object] | None:
+    """Those that differ from the defaults. ``None`` for a schedule or a class that cannot be written in one line."""
+    kind = type(optimizer)
+    if getattr(imported("keras").optimizers, kind.__name__, None) is not kind:
+        return None
+    defaults = {name: parameter.default for name, parameter in inspect.signature(kind).parameters.items()}
+    config = {name: value for name, value in optimizer.get_config().items() if name in defaults and name != "name"}
+    if not isinstance(config["learning_rate"], float):
+        return None
+    config["learning_rate"] = float(f"{config['learning_rate']:.6g}")  # it was stored in 32 bits
+    return {name: value for name, value in config.items() if value != defaults[name]}
+
+
+def _switches(case: Case) -> Iterator[Remedy]:
+    text = "Compute in 16 bits. Set this before the model is built; compile then scales the loss."
+    yield Remedy("mixed_precision", text, 'keras.mixed_precision.set_global_policy("mixed_float16")')
+    text = "Use Adafactor, which keeps almost no state."
+    yield keyword_remedy("lighter_optimizer", text, compile={"optimizer": '"adafactor"'})
+    rows = variables(case, "predict").get("batch_size") or 32
+    code = f"outputs = np.concatenate([model.predict_on_batch(x[i : i + {rows}]) for i in range(0, len(x), {rows})])"
+    yield Remedy("reduce_outputs", "Predict batch by batch, so that each output moves to the host.", code)

@@ -1,0 +1,215 @@
+"""``Trainer``: what it was doing, and its own arguments for each remedy."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from attrs import evolve
+
+from memkit.model import Phase, Remedy
+from memkit.model import format_size as size
+from memkit.plugins import Advice, Case, Footprint, Workload, equal_pieces, keyword_remedy
+from memkit_torch.libraries.transformers import models
+from memkit_torch.libraries.transformers.loading import sixteen_bits
+from memkit_torch.remedies import has_bfloat16
+from memkit_torch.sizing.rehearsal import tensors_in
+
+NO_BATCH_FITS = "accelerate-no-batch"
+_TRAINER = r"transformers/trainer(?:_seq2seq|_pt_utils)?\.py:"
+_GATHERING = r"trainer_pt_utils\.py:(?:nested_concat|\w+_pad_and_concatenate)"
+_PHASES: dict[str, Phase] = {
+    r"_save\w*|save_model": "save",
+    r"_load_\w+": "load",
+    r"predict": "predict",
+    r"evaluat\w+|prediction_step|nested_concat|\w+_pad_and_concatenate": "evaluate",
+    r"train|training_step|compute_loss|_inner_training_loop|_run_epoch": "train",
+}
+# A batch with this many times the usual tokens is an outlier, not the top of the usual range.
+_LONG_BATCH = 2
+# Trainer counts six operations for each token and weight.
+_OPERATIONS = 6
+# Adafactor's update goes weight by weight, and borrows about this share of the gradients' size at most.
+_ADAFACTOR_UPDATE = 0.25
+
+
+def is_running(case: Case) -> bool:
+    return case.failure.format == NO_BATCH_FITS or bool(case.trace.find(_TRAINER))
+
+
+def _variable(case: Case, name: str, function: str = r"\w+") -> Any:
+    """From the innermost of the trainer's frames that has it."""
+    frames = [frame for frame in case.trace.frames if frame.matches(rf"transformers/trainer\.py:{function}:")]
+    return next((frame.variables[name] for frame in reversed(frames) if name in frame.variables), None)
+
+
+def recognise(case: Case) -> Workload:
+    phase = next((phase for name, phase in _PHASES.items() if case.trace.find(f"{_TRAINER}(?:{name}):")), None)
+    if case.failure.format == NO_BATCH_FITS:
+        return Workload(phase="train", batch_size=1)
+    if phase in ("save", "load"):
+        explanation = f"Trainer is {'saving' if phase == 'save' else 'restoring'} a checkpoint"
+        return Workload(phase=phase, situation="checkpoint", explanation=explanation)
+    trainer, inputs = _variable(case, "self"), _variable(case, "inputs")
+    if trainer is None or not isinstance(inputs, Mapping):
+        return evolve(_gathered(case) or models.logits(case, None, {}), phase=phase)
+    args, first = trainer.args, next((tensor for tensor in tensors_in(inputs) if tensor.ndim), None)
+    situation = _long_batch(trainer, inputs) if phase == "train" else _gathered(case)
+    workload = evolve(
+        situation or models.logits(case, trainer.model, inputs),
+        phase=phase,
+        batch_size=None if first is None else len(first) // max(args.n_gpu, 1),
+        mixed_precision=bool(args.bf16 or args.fp16),
+        checkpointing=bool(args.gradient_checkpointing or getattr(trainer.model, "is_gradient_checkpointing", False)),
+        model=trainer.model,
+        optimizer=trainer.optimizer,
+    )
+    # A subclass with a loss of its own may call the model in any way, so then the frames must show how.
+    is_stock = type(trainer).compute_loss.__module__.startswith("transformers.")
+    return evolve(workload, inputs=dict(inputs)) if is_stock and args.n_gpu <= 1 else workload
+
+
+def _long_batch(trainer: Any, inputs: Mapping[str, Any]) -> Workload | None:
+    """The count of operations tells how large the batches that passed were, without a look at the data."""
+    model, state, args = trainer.model, trainer.state, trainer.args
+    ids = inputs.get(getattr(model, "main_input_name", "input_ids"))
+    if ids is None or ids.ndim != 2 or not state.global_step or not hasattr(model, "num_parameters"):
+        return None
+    operations = state.total_flos / args.world_size + trainer.current_flos
+    tokens = operations / (_OPERATIONS * model.num_parameters(exclude_embeddings=True))
+    usual = round(tokens / (state.global_step * args.gradient_accumulation_steps * len(ids)))
+    if not usual or ids.shape[1] < _LONG_BATCH * usual:
+        return None
+    explanation = (
+        f"the batch at step {state.global_step + 1:,} is padded to {ids.shape[1]:,} tokens, and those that passed "
+        f"averaged {usual:,}"
+    )
+    return Workload(situation="long_batch", explanation=explanation)
+
+
+def _outputs(case: Case) -> Any:
+    """What evaluation has gathered so far, or else the batch's own output."""
+    container = _variable(case, "all_preds", "evaluation_loop")
+    gathered = getattr(container, "tensors", None)
+    return _variable(case, "logits", "evaluation_loop") if gathered is None else gathered
+
+
+def _gathered(case: Case) -> Workload | None:
+    outputs = tensors_in(_outputs(case))
+    held, rows = sum(tensor.nbytes for tensor in outputs), _variable(case, "observed_num_examples")
+    # Joining two tensors needs room for both and for the result.
+    if not case.trace.find(_GATHERING) and not (held and held > (case.capacity_bytes or 0) / 4):
+        return None
+    explanation = "Trainer keeps every batch's logits until the evaluation ends"
+    if outputs and rows:
+        explanation += f", and the first {len(outputs[0]):,} rows take {size(held)} ({' × '.join(_axes(outputs[0]))})"
+    return Workload(situation="gathered_outputs", explanation=explanation)
+
+
+def _axes(tensor: Any) -> list[str]:
+    return [*(f"{length:,}" for length in tensor.shape), f"{tensor.element_size()} bytes"]
+
+
+def advise(case: Case) -> Advice:
+    args = getattr(_variable(case, "self"), "args", None)
+    remedies = [*_for_outputs(case), *_for_the_batch(case, args), *_for_the_optimizer(case, args), *_switches(case)]
+    ruled_out = ["fused_loss"] if getattr(args, "use_liger_kernel", False) else []
+    if "adafactor" in str(getattr(args, "optim", "")).lower() or all(one.id != "lighter_optimizer" for one in remedies):
+        ruled_out.append("lighter_optimizer")
+    if case.failure.format == NO_BATCH_FITS:
+        text = "No batch fits, so shrink what is left: the optimizer's state, the activations, or the sequences."
+        settings = {"optim": '"adafactor"', "gradient_checkpointing": True}
+        remedies.append(keyword_remedy("shrink_the_rest", text, TrainingArguments=settings))
+        ruled_out += ["checkpointing", "check_device"]
+    return Advice(tuple(remedies), ruled_out=(*ruled_out, "split_batch"))
+
+
+def _for_outputs(case: Case) -> Iterator[Remedy]:
+    if case.situation != "gathered_outputs":
+        return
+    outputs, trainer = _outputs(case), _variable(case, "self")
+    to_the_host = {"eval_accumulation_steps": 1}
+    words = getattr(models.text_config(getattr(trainer, "model", None)), "vocab_size", None)
+    if (tensors := tensors_in(outputs)) and tensors[0].shape[-1] != words:
+        text = "Move each batch's outputs to the host as they come."
+        yield keyword_remedy("reduce_outputs", text, TrainingArguments=to_the_host)
+        return
+    logits = "(logits[0] if isinstance(logits, tuple) else logits)"
+    if outputs is not None:
+        logits = "logits[0]" if isinstance(outputs, tuple) else "logits"
+    text = "Keep only the predicted token of each position. compute_metrics then gets token ids, not logits."
+    reduction = {"preprocess_logits_for_metrics": f"lambda logits, labels: {logits}.argmax(-1)"}
+    yield keyword_remedy("reduce_outputs", text, Trainer=reduction)
+    text = "If the metric needs the logits themselves, move them to the host as they come. They must fit in RAM."
+    yield keyword_remedy("offload", text, TrainingArguments=to_the_host)
+
+
+def _batch_arguments(case: Case, args: Any, most_rows: int) -> dict[str, int]:
+    if case.failure.phase != "train":
+        return {"per_device_eval_batch_size": most_rows}
+    rows, pieces = equal_pieces(args.per_device_train_batch_size * args.gradient_accumulation_steps, most_rows)
+    return {"per_device_train_batch_size": rows, "gradient_accumulation_steps": pieces}
+
+
+def _batch_arguments_for(case: Case, args: Any, footprint: Footprint) -> dict[str, int]:
+    """What the batch must become for another change to be enough. Nothing, if it can stay."""
+    most_rows = footprint.most_rows(case.capacity_bytes or 0)
+    return _batch_arguments(case, args, most_rows) if most_rows and most_rows < (case.workload.batch_size or 0) else {}
+
+
+def _for_the_batch(case: Case, args: Any) -> Iterator[Remedy]:
+    is_training, footprint = case.failure.phase == "train", case.workload.footprint
+    if args is None or not case.fitting_batch:
+        text = "Lower per_device_eval_batch_size."
+        if is_training:
+            text = "Lower per_device_train_batch_size, and raise gradient_accumulation_steps by the same factor."
+        yield Remedy("smaller_batch", text)
+    else:
+        arguments = _batch_arguments(case, args, case.fitting_batch)
+        text = _keeping_the_batch(args, arguments) if is_training else "Evaluate in batches that fit."
+        yield keyword_remedy("smaller_batch", text, TrainingArguments=arguments)
+    if args is not None and footprint and footprint.row_bytes and case.situation == "attention_scores":
+        fused = evolve(footprint, row_bytes=footprint.row_bytes - footprint.score_bytes)
+        if arguments := _batch_arguments_for(case, args, fused):
+            yield models.fused_attention(case, TrainingArguments=arguments)
+
+
+def _keeping_the_batch(args: Any, arguments: Mapping[str, int]) -> str:
+    effective = args.per_device_train_batch_size * args.gradient_accumulation_steps
+    new = math.prod(arguments.values())
+    return f"Run the batch of {effective} in pieces that fit, for an effective batch of {new}."
+
+
+def _for_the_optimizer(case: Case, args: Any) -> Iterator[Remedy]:
+    footprint, capacity = case.workload.footprint, case.capacity_bytes or 0
+    text = 'Use Adafactor, which keeps almost no state. With bitsandbytes, "adamw_8bit" keeps a quarter of Adam\'s.'
+    settings: dict[str, object] = {"optim": '"adafactor"'}
+    if args is None or footprint is None:
+        yield keyword_remedy("lighter_optimizer", text, TrainingArguments=settings)
+        return
+    lighter = evolve(footprint, optimizer_bytes=0, update_bytes=int(footprint.gradient_bytes * _ADAFACTOR_UPDATE))
+    if lighter.fits(capacity):
+        yield keyword_remedy(
+            "lighter_optimizer", text, TrainingArguments=settings | _batch_arguments_for(case, args, lighter)
+        )
+        return
+    halved = evolve(
+        lighter,
+        weight_bytes=lighter.weight_bytes // 2,
+        gradient_bytes=lighter.gradient_bytes // 2,
+        update_bytes=lighter.update_bytes // 2,
+    )
+    if halved.fits(capacity) and all(weight.element_size() == 4 for weight in case.workload.model.parameters()):
+        text = "Use Adafactor, which keeps almost no state, with weights in 16 bits, which round small updates away."
+        settings |= _batch_arguments_for(case, args, halved)
+        yield keyword_remedy("lighter_optimizer", text, TrainingArguments=settings, from_pretrained=sixteen_bits(case))
+
+
+def _switches(case: Case) -> Iterator[Remedy]:
+    # Trainer scales the loss itself under fp16.
+    precision = "fp16" if has_bfloat16(case) is False else "bf16"
+    yield keyword_remedy("mixed_precision", "", TrainingArguments={precision: True})
+    yield keyword_remedy("checkpointing", "", TrainingArguments={"gradient_checkpointing": True})
+    yield Remedy("cap_lengths", "Truncate the few long texts.", "tokenizer(..., truncation=True, max_length=LENGTH)")
+    if case.failure.phase == "save":
+        text = "Save without the optimizer's state. Training can then not be resumed from that checkpoint."
+        yield keyword_remedy("checkpoint_on_host", text, TrainingArguments={"save_only_model": True})

@@ -1,0 +1,147 @@
+"""Runs one pass of a model on tensors that take no memory, and notes what each row would cost at the peak."""
+
+import math
+import time
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from memkit.plugins import imported
+from memkit_torch import internals
+from memkit_torch.sizing.purity import is_repeatable
+from memkit_torch.sizing.stand_in import StandIn
+
+# A prime that no layer's width is a multiple of, so that a size tells whether it grows with the batch.
+_ROWS = 211
+# Somebody is waiting for the diagnosis. A model of 80 layers takes about half of this.
+_MOST_SECONDS = 20
+_KNOWN_OPERATORS = ("aten", "prim", "prims", "profiler")
+
+
+class Call(NamedTuple):
+    model: Any
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+
+
+class Cost(NamedTuple):
+    row_bytes: int
+    score_bytes: int
+    """How much of that is attention scores."""
+    shared_bytes: int
+    """What the forward pass keeps whatever the batch, such as the weights' copies in 16 bits."""
+
+
+def rehearse(call: Call, rows: int, device: Any, *, is_training: bool, autocast: Any) -> Cost | None:
+    """``None`` if the model cannot run without its values, or might do more than compute."""
+    torch, ledger = imported("torch"), _Ledger(device)
+    try:
+        if not is_repeatable(call.model):
+            return None
+        with (
+            warnings.catch_warnings(),
+            torch.inference_mode(False),
+            torch.set_grad_enabled(is_training),
+            internals.fake_tensors(ledger.observe),
+        ):
+            warnings.simplefilter("ignore")
+            model = StandIn(device).copy(call.model)
+            ledger.is_open = True
+            args, kwargs = _resized([call.args, call.kwargs], rows)
+            with torch.autocast(device.type, autocast, enabled=autocast is not None):
+                output = model(*args, **kwargs)
+            shared = ledger.shared_bytes
+            if is_training:
+                _backward(output)
+    except Exception:  # whatever stopped it, there is no number to give
+        return None
+    return ledger.cost(shared)
+
+
+def _resized(value: Any, rows: int) -> Any:
+    torch = imported("torch")
+    if isinstance(value, torch.Tensor):
+        shape = (_ROWS, *value.shape[1:]) if value.shape[:1] == (rows,) else value.shape
+        return torch.empty(shape, dtype=value.dtype, device=value.device, requires_grad=value.requires_grad)
+    if isinstance(value, Mapping):
+        return {key: _resized(item, rows) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_resized(item, rows) for item in value)
+    if isinstance(value, int | float | str | None):
+        return value
+    raise TypeError("the model might change this argument")
+
+
+def tensors_in(value: Any) -> list[Any]:
+    if isinstance(value, imported("torch").Tensor):
+        return [value]
+    if isinstance(value, Mapping):
+        return tensors_in(list(value.values()))
+    return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, list | tuple) else []
+
+
+def _backward(output: Any) -> None:
+    first = next(tensor for tensor in tensors_in(output) if tensor.requires_grad)
+    # Where the loss is computed outside the model, cross entropy stands in for it: few need more.
+    loss = first.float().log_softmax(-1) if first.ndim else first
+    loss.backward(imported("torch").ones_like(loss))
+
+
+class _Change(NamedTuple):
+    bytes: int
+    shape: tuple[int, ...]
+
+
+class _Ledger:
+    """Follows each storage from the operation that makes it to its death."""
+
+    def __init__(self, device: Any) -> None:
+        self.is_open, self.shared_bytes = False, 0
+        self._device, self._deadline = device, time.process_time() + _MOST_SECONDS
+        self._known: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._changes: list[_Change] = []
+        self._score_shapes: set[tuple[int, ...]] = set()
+
+    def observe(self, operation: Any, run: Callable[[], Any]) -> Any:
+        if time.process_time() > self._deadline or operation.namespace not in _KNOWN_OPERATORS:
+            raise RuntimeError("the rehearsal ends here")
+        if internals.asks_for_a_value(operation):
+            return False  # models ask whether to skip a layer or a mask, and "no" is the dearer answer
+        result = run()
+        for tensor in tensors_in(result):
+            self._note(tensor, "softmax" in operation.__name__)
+        return result
+
+    def _note(self, tensor: Any, is_softmax: bool) -> None:
+        storage, shape = tensor.untyped_storage(), tuple(tensor.shape)
+        if storage in self._known:
+            return
+        self._known.add(storage)
+        if not self.is_open or tensor.device.type != self._device.type:
+            return
+        if is_softmax and len(shape) >= 3 and shape[-1] == shape[-2]:
+            self._score_shapes.add(_flattened(shape))
+        self._change(storage.nbytes(), shape)
+        weakref.finalize(storage, self._change, -storage.nbytes(), shape)
+
+    def _change(self, size: int, shape: tuple[int, ...]) -> None:
+        if size % _ROWS:
+            self.shared_bytes += size
+        else:
+            self._changes.append(_Change(size, shape))
+
+    def cost(self, shared_bytes: int) -> Cost:
+        peak = _peak(self._changes)
+        fused = _peak(change for change in self._changes if _flattened(change.shape) not in self._score_shapes)
+        return Cost(peak // _ROWS, (peak - fused) // _ROWS, shared_bytes)
+
+
+def _flattened(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Rows and heads are one axis in some operations, and two in others."""
+    return math.prod(shape[:-2]), *shape[-2:]
+
+
+def _peak(changes: Iterable[_Change]) -> int:
+    return max(accumulate(change.bytes for change in list(changes)), default=0)
