@@ -13,8 +13,9 @@ from memkit.machine import reserve
 from memkit.model import Diagnosis
 from memkit.plugins._registry import describe, registry, warn
 from memkit.reading import exceptions
-from memkit.reading.blocks import stream_chunks, text_chunks
+from memkit.reading.blocks import text_chunks
 from memkit.reading.job import Job
+from memkit.reading.streams import logs_in
 
 Text: TypeAlias = "str | os.PathLike[str] | IO[Any]"
 
@@ -96,6 +97,11 @@ def diagnoses(job: Job) -> Iterator[Diagnosis]:
         yield explain(logged.failure, logged.backends, LiveFacts(notes=remarks), logged.origin, logged.context)
 
 
+def read_stream(job: Job, stream: IO[Any], name: str | None) -> None:
+    for log in logs_in(stream, name):
+        job.read(log.chunks, log.name)
+
+
 def _read(*sources: Any) -> Job:
     job = new_job()
     for source in sources:
@@ -105,10 +111,10 @@ def _read(*sources: Any) -> Job:
                 warn(f"A str is the text itself. To read the file, pass pathlib.Path({source!r}).")
         elif isinstance(source, os.PathLike):
             with open(source, "rb") as file:
-                job.read(stream_chunks(file, os.fsdecode(source)), os.fsdecode(source))
+                read_stream(job, file, os.fsdecode(source))
         elif hasattr(source, "read"):
-            name = name if isinstance(name := getattr(source, "name", None), str) else None
-            job.read(stream_chunks(source, name or "the stream"), name)
+            name = getattr(source, "name", None)
+            read_stream(job, source, name if isinstance(name, str) else None)
         else:
             raise TypeError(f"Expected text, a pathlib.Path or an open file, not {type(source).__name__}")
     return job

@@ -1,13 +1,9 @@
 """Cuts a text of any size into the few blocks that are worth cleaning."""
 
-import gzip
-import zlib
-from collections.abc import Callable, Iterable, Iterator
-from functools import cache, partial
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import chain
-from typing import IO, Any, NamedTuple
-
-from memkit.plugins._registry import warn
+from typing import Any, NamedTuple
 
 # Small enough to stay in the processor's cache, and larger than the margins.
 BLOCK = 1 << 16
@@ -16,8 +12,9 @@ BEFORE = 24_000
 AFTER = 6_000
 # Paste damage can break a keyword, so this much is read whether or not it holds one.
 ALWAYS_READ = 1 << 18
-# Beyond 64 keywords a matcher falls back on a search that is ten times slower, so there are several.
-_KEYWORDS_PER_MATCHER = 48
+
+PAUSE = ""
+"""A chunk that asks for the lines so far to be read now, since no more may come for a while."""
 
 
 class Block(NamedTuple):
@@ -27,86 +24,71 @@ class Block(NamedTuple):
     first_line: int
 
 
+class Keywords:
+    """Literals to look for. The search is only built for a text that is too long to be read whole."""
+
+    def __init__(self, exact: Iterable[str], in_any_case: Sequence[str]) -> None:
+        self._exact, self._in_any_case = set(exact), in_any_case
+
+    @cached_property
+    def _search(self) -> Any:
+        import hyperscan
+
+        once = hyperscan.HS_FLAG_SINGLEMATCH
+        flags = dict.fromkeys(self._exact, once) | dict.fromkeys(self._in_any_case, once | hyperscan.HS_FLAG_CASELESS)
+        search = hyperscan.Database()
+        search.compile(expressions=list(map(_encoded, flags)), flags=list(flags.values()), literal=True)
+        return search
+
+    def are_in(self, data: bytes) -> bool:
+        found: list[object] = []
+        self._search.scan(data, match_event_handler=lambda *match: found.append(match))
+        return bool(found)
+
+
 def text_chunks(text: str) -> Iterator[str]:
     return (text[start : start + BLOCK] for start in range(0, len(text), BLOCK))
 
 
-def stream_chunks(stream: IO[Any], name: str) -> Iterator[str]:
-    """The text of an open file, which may be binary and gzipped."""
-    import webencodings
-
-    first = stream.read(2)
-    if isinstance(first, str):
-        yield from chain([first], iter(partial(stream.read, BLOCK), ""))
-    elif first == b"\x1f\x8b":
-        yield from webencodings.iter_decode(_inflated(_Rewound(first, stream), name), "utf-8")[0]
-    else:
-        yield from webencodings.iter_decode(chain([first], iter(partial(stream.read, BLOCK), b"")), "utf-8")[0]
-
-
-class _Rewound:
-    """A stream with its first bytes put back, since a pipe cannot seek."""
-
-    def __init__(self, head: bytes, stream: IO[bytes]) -> None:
-        self._head, self._stream = head, stream
-
-    def read(self, size: int) -> bytes:
-        head, self._head = self._head[:size], self._head[size:]
-        return head or self._stream.read(size)
-
-
-def _inflated(stream: Any, name: str) -> Iterator[bytes]:
-    try:
-        with gzip.GzipFile(fileobj=stream) as archive:
-            yield from iter(partial(archive.read1, BLOCK), b"")
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        warn(f"{name!r} is a cut-off or damaged gzip file ({error}); only the part before the damage was read.")
-
-
-def blocks(chunks: Iterable[str], keywords: tuple[str, ...]) -> Iterator[Block]:
+def blocks(chunks: Iterable[str], keywords: Keywords) -> Iterator[Block]:
     """The blocks in or next to which a keyword stands. Line length does not matter."""
-    previous, current = "", None
+    previous = current = ""
     line, offset = 1, 0
-    for following in chain(_aligned(chunks), [""]):
-        if current is not None:
-            if offset < ALWAYS_READ or _mentions(current, keywords) or _mentions(_seam(current, following), keywords):
+    for following in chain(_aligned(chunks), [PAUSE]):
+        if current:
+            data = _encoded(current)
+            if offset < ALWAYS_READ or keywords.are_in(data) or keywords.are_in(_seam(current, following)):
                 before = previous[_boundary(previous, len(previous) - BEFORE) :]
                 yield Block(before, current, following[: _boundary(following, AFTER)], line)
-            # Faster than str.count, which compares one character at a time.
-            line += len(current) - len(current.replace("\n", ""))
-            previous, offset = current, offset + len(current)
+            # Faster than count, which compares one byte at a time.
+            line += len(data) - len(data.replace(b"\n", b""))
+            offset += len(current)
+            previous = current if len(current) > BEFORE else previous[-BLOCK:] + current
         current = following
 
 
-def _seam(current: str, following: str) -> str:
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="ignore")  # a lone surrogate has no encoding
+
+
+def _seam(current: str, following: str) -> bytes:
     """A message may begin in one block and have its keyword in the next."""
-    return current[-100:] + following[:500]
-
-
-def _mentions(text: str, keywords: tuple[str, ...]) -> bool:
-    return any(find(text) for find in _matchers(keywords))
-
-
-@cache
-def _matchers(keywords: tuple[str, ...]) -> list[Callable[[str], list[str]]]:
-    from ahocorasick_rs import AhoCorasick, MatchKind
-
-    size = _KEYWORDS_PER_MATCHER
-    groups = (keywords[start : start + size] for start in range(0, len(keywords), size))
-    # Only the leftmost kinds use the vectorised search.
-    return [AhoCorasick(group, matchkind=MatchKind.LeftmostFirst).find_matches_as_strings for group in groups]
+    return _encoded(current[-100:] + following[:500])
 
 
 def _aligned(chunks: Iterable[str]) -> Iterator[str]:
     held = ""
     for chunk in chunks:
         held += chunk
-        if len(held) >= BLOCK:
+        if chunk == PAUSE:
+            cut = held.rfind("\n") + 1
+            yield from (held[:cut], PAUSE)
+            held = held[cut:]
+        elif len(held) >= BLOCK:
             cut = _boundary(held, len(held) - 1)
             yield held[:cut]
             held = held[cut:]
-    if held:
-        yield held
+    yield held
 
 
 def _boundary(text: str, position: int) -> int:

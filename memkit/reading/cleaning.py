@@ -2,9 +2,10 @@
 
 import re
 import unicodedata
-from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
+
+from memkit.reading.blocks import Block
 
 # A Windows path has \n and \r too, so a line is unescaped only if it shows other signs of being a quoted string.
 _ESCAPED = re.compile(r"""["']:\s?\[?["']|\\["']|\\(?:u001[bB]|x1[bB])|\\n(?:[^a-z_]|$|[\w.]{1,80}Error)""")
@@ -25,22 +26,20 @@ _HTML = re.compile(
 )
 _PREFIX = re.compile(
     r"""(?:\s*(?:
-        [>\#|│┃║] | E(?=\s{3})
+        [>|│┃║] | (?P<comment>\#|//) | E(?=\s{3})
       | \[(?:rank\s?|default)(?P<rank>\d{1,6})\]:?
       | \[\d{1,6},(?P<mpi>\d{1,6})\]<std(?:out|err)>:
       | (?P<slurm>\d{1,5}):(?=\s)
       | \((?P<worker>[^()]{0,80}pid=\d{1,9})[^()]{0,60}\)
       | \[?(?:\d{4}[-/])?(?P<date>\d\d[-/]\d\d)[T\s:](?P<time>\d\d:\d\d:\d\d(?:[.,]\d{1,9})?)(?:Z|[+-]\d\d:?\d\d)?\]?:?
-      | \[?[IWEF](?P<day>\d{3,4})\s(?P<clock>\d\d:\d\d:\d{2,10}\.\d{1,9})
-      | \[?(?:INFO|WARNING|ERROR|CRITICAL)\]?(?=\s) | \[[\w.]{1,60}\.py:\d{1,6}\] | std(?:out|err)\s[FP](?=\s)
+      | \[?(?P<letter>[IWEF])(?P<day>\d{3,4})\s(?P<clock>\d\d:\d\d:\d{2,10}\.\d{1,9})
+      | \[?(?P<level>INFO|WARNING|ERROR|CRITICAL)\]?(?=\s)
+      | \[[\w.]{1,60}\.py:\d{1,6}\] | std(?:out|err)\s[FP](?=\s)
     )){1,12}""",
     re.VERBOSE,
 )
 _LATE_RANK = re.compile(r"\[rank(\d{1,6})\]:")  # behind a progress bar
 _WORKER_RANK = re.compile(r"(?:rank=|_TP)(\d{1,6})")
-_NARROWEST_TERMINAL = 30
-_STARTS_A_LINE = re.compile(r"[A-Z][a-z]{2,}(?:\s|$|\.\s)|[A-Z][a-z]\w{0,60}(?:Error|Exception)|\d{1,3}%")
-_ENDS_A_NUMBER = re.compile(r"[\d.]{1,22}\s?(?:$|[,\])/;>\"_(]|by|[KMGTB]|\w{1,30}_:|available)")
 
 
 class Line(NamedTuple):
@@ -57,56 +56,25 @@ class Line(NamedTuple):
     """Month, day and time of day, as text that sorts."""
     owned: bool
     """Whether it belongs to the block being read rather than to its margins."""
+    level: str
+    """The logger's word or letter for how grave it is, or nothing."""
+    commented: bool
+    copies: int = 1
+    """How many times it was printed, where its repeats were left out."""
 
 
-class Passage:
-    """The lines of one writer, joined where a terminal broke them."""
-
-    def __init__(self, lines: Sequence[Line]) -> None:
-        self._lines = lines
-        self._starts: list[int] = []
-        pieces: list[str] = []
-        length = 0
-        for index, line in enumerate(lines):
-            joint = "\n" if index and not _continues(lines, index) else ""
-            self._starts.append(length + len(joint))
-            pieces += joint, line.text
-            length += len(joint) + len(line.text)
-        self.text = "".join(pieces)
-
-    def line_at(self, offset: int) -> Line:
-        return self._lines[bisect_right(self._starts, offset) - 1]
-
-
-def _continues(lines: Sequence[Line], index: int) -> bool:
-    """Whether a line may carry on a word that was broken at the edge of the screen."""
-    last, line = lines[index - 1], lines[index]
-    closers = len(line.text) - len(line.text.rstrip('"}'))  # of the JSON around it, which was never on the screen
-    if last.ends_a_word or last.width < max(line.width - closers - 1, _NARROWEST_TERMINAL):
-        return False
-    if line.stamped or (line.indented and not last.indented) or _STARTS_A_LINE.match(line.text):
-        return False
-    if last.text[-1].isdigit() and line.text[0].isdigit():
-        return _ENDS_A_NUMBER.match(line.text) is not None
-    return True
-
-
-def passages(before: str, body: str, after: str, first_line: int) -> list[Passage]:
-    """Clean a block and its margins, and part the lines of interleaved ranks."""
-    by_writer: dict[str | None, list[Line]] = {}
-    writer = time = None
+def clean_lines(block: Block) -> Iterator[Line]:
+    """The lines of a block and its margins, empty ones too."""
+    time = None
     after_stamp = False
-    number = first_line - before.count("\n")
-    for part, owned in ((before, False), (body, True), (after, False)):
+    number = block.first_line - block.before.count("\n")
+    for part, owned in ((block.before, False), (block.body, True), (block.after, False)):
         for offset, raw in enumerate(part.split("\n")):
             for text in _repaired(raw):
                 line = _without_prefix(text, number + offset, time, owned, after_stamp)
-                after_stamp = line.stamped and line.rank is None
-                writer, time = line.writer or writer, line.time  # a wrapped line has no prefix of its own
-                if line.text:
-                    by_writer.setdefault(writer, []).append(line)
+                after_stamp, time = line.stamped and line.rank is None, line.time
+                yield line
         number += part.count("\n")
-    return [Passage(lines) for lines in by_writer.values()]
 
 
 def _repaired(raw: str) -> Iterator[str]:
@@ -140,7 +108,7 @@ def _without_prefix(text: str, number: int, time: str | None, owned: bool, after
     width, text = len(text), text.rstrip(" \t│┃║")
     indented, ends_a_word = text.startswith((" ", "\t")), len(text) < width
     rank = writer = None
-    stamped = False
+    stamped, level, commented = False, "", False
     prefix = _PREFIX.match(text)
     # srun labels every line, so a lone "12: " under a logger's line is the rest of that line.
     if prefix and not (after_stamp and prefix.lastgroup == "slurm"):
@@ -150,6 +118,7 @@ def _without_prefix(text: str, number: int, time: str | None, owned: bool, after
             writer = worker
             rank = rank or next(iter(_WORKER_RANK.findall(worker)), None)
         stamped = bool(prefix["time"] or prefix["clock"])
+        level, commented = prefix["level"] or prefix["letter"] or "", bool(prefix["comment"])
         if prefix["time"]:
             time = f"{prefix['date'][:2]}{prefix['date'][3:]} {prefix['time'].replace(',', '.')}"
         elif prefix["clock"] and int(prefix["day"]):
@@ -172,4 +141,6 @@ def _without_prefix(text: str, number: int, time: str | None, owned: bool, after
         writer,
         time,
         owned,
+        level,
+        commented,
     )

@@ -10,6 +10,7 @@ from types import FrameType, TracebackType
 from memkit.plugins._registry import warn
 from memkit.reading.blocks import text_chunks
 from memkit.reading.job import Job, LoggedFailure
+from memkit.reading.mentions import ERRORS_ABOUT_NAMES
 
 # Python's own recursion limit keeps real chains below a tenth of this.
 LONGEST_CHAIN = 10_000
@@ -76,13 +77,16 @@ def _message(error: BaseException) -> str:
 
 
 def _read(error: BaseException) -> LoggedFailure | None:
+    kinds = type.mro(type(error))
+    if MemoryError not in kinds and any(kind.__name__ in ERRORS_ABOUT_NAMES for kind in kinds):
+        return None
     traceback = "".join(
         f'File "{frame.f_code.co_filename.replace(os.sep, "/")}", line {line}, in {frame.f_code.co_name}\n'
         for frame, line in frames(error)[-_FRAMES_READ:]
     )
     message = _message(error)
     # A subclass may hide the name that says what happened, such as MemoryError.
-    for kind in type.mro(type(error)):
+    for kind in kinds:
         if kind in (Exception, BaseException, object) and kind is not type(error):
             continue
         name = f"{kind.__module__}.{kind.__name__}".removeprefix("builtins.")

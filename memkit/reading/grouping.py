@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import attrs
 
 from memkit.model import Allocator, Device, Failure, Tensor
-from memkit.reading.matching import Message
+from memkit.reading.general import GENERAL
+from memkit.reading.matching import FAILURE_ROLES, Message
 
 T = TypeVar("T", Failure, Tensor, Device, Allocator)
 
@@ -30,6 +31,8 @@ class MessageGroup:
         self.first = self.last = message
         self.mentions = self._last_mention = 0
         self.explained_away = False
+        self.setting: Failure | None = None
+        """What an earlier line, which was no failure, said about the memory."""
         self._by_format: dict[str, Message] = {}
         self._failure: Failure | None = None
         self.add(message)
@@ -37,7 +40,7 @@ class MessageGroup:
     def add(self, message: Message) -> None:
         self.last = message
         if message.format.role == "error" and message.line.number != self._last_mention:
-            self.mentions, self._last_mention = self.mentions + 1, message.line.number
+            self.mentions, self._last_mention = self.mentions + message.line.copies, message.line.number
         known = self._by_format.get(message.format.name)
         if known is None:
             self._by_format[message.format.name], self._failure = message, None
@@ -57,7 +60,9 @@ class MessageGroup:
 
     @property
     def survived(self) -> bool:
-        return self.role == "attempt" and self.last.survived
+        """Whether the job went on. Of attempts, only the last one tells."""
+        others = [message for message in self._by_format.values() if message.format.role != "attempt"]
+        return self.last.survived and all(message.survived for message in others)
 
     @property
     def failure(self) -> Failure:
@@ -69,6 +74,8 @@ class MessageGroup:
                 growth = message.format.role == "attempt" and failure.tensor is not None
                 other = attrs.evolve(message.failure, requested_bytes=None) if growth else message.failure
                 failure = filled(failure, other)
+            if self.setting and _same_memory(failure, self.setting):
+                failure = filled(failure, self.setting)
             location = failure.location or next((message.frame for message in ranked if message.frame), None)
             ranks = {message.line.rank for message in ranked if message.line.rank is not None}
             self._failure = attrs.evolve(failure, location=location, ranks=failure.ranks or tuple(sorted(ranks)))
@@ -85,13 +92,15 @@ class MessageGroup:
 
     def reaches(self, message: Message) -> bool:
         writers = {self.last.line.writer, message.line.writer} - {None}
-        return len(writers) < 2 and message.line.number - self.last.line.number <= self.last.format.reach
+        return len(writers) < 2 and _is_near(self.last, message)
 
     def accepts(self, message: Message) -> bool:
         """Whether a later message describes this same failure."""
         ours, theirs, roles = self.failure, message.failure, (self.role, message.format.role)
-        if self.survived or not self.reaches(message):
+        if not self.reaches(message) or (self.first.format is GENERAL) != (message.format is GENERAL):
             return False
+        if self.survived:
+            return message.survived and message.line.number - self.last.line.number <= 1
         if not _same_memory(ours, theirs):
             return False
         if "attempt" in roles or roles == ("detail", "error"):
@@ -152,25 +161,35 @@ def grouped(messages: Iterable[Message]) -> Iterator[MessageGroup | Message]:
     """The groups in order. Warnings and aftermath belong to none, and pass through."""
     recent: deque[MessageGroup] = deque()
     lookalike: Message | None = None
+    context: Message | None = None
     for message in messages:
         if message.format.role == "lookalike":
             lookalike = message
             for group in recent:
                 group.explained_away |= group.reaches(message) and _is_explained(group.failure, message)
             continue
-        if message.format.role not in _AUTHORITY:
+        if message.format.role == "context":
+            context = message
+            continue
+        if message.format.role not in FAILURE_ROLES:
             yield message
             continue
         if home := _home(recent, message):
             home.add(message)
             continue
         recent.append(group := MessageGroup(message))
-        if lookalike and message.line.number - lookalike.line.number <= lookalike.format.reach:
+        if context and _is_near(context, message):
+            group.setting = context.failure
+        if lookalike and _is_near(lookalike, message):
             group.explained_away = _is_explained(message.failure, lookalike)
         if len(recent) > _INTERLEAVED:
             yield from _unless_explained(recent.popleft())
     for group in recent:
         yield from _unless_explained(group)
+
+
+def _is_near(earlier: Message, message: Message) -> bool:
+    return message.line.number - earlier.line.number <= earlier.format.reach
 
 
 def _home(recent: deque[MessageGroup], message: Message) -> MessageGroup | None:

@@ -7,7 +7,9 @@ from enum import IntEnum
 from attrs import define, evolve
 
 from memkit.model import Failure, Origin
+from memkit.plugins import Format
 from memkit.plugins._registry import warn
+from memkit.reading.general import GENERAL
 from memkit.reading.grouping import MessageGroup, grouped
 from memkit.reading.matching import Message, find_messages, known_formats
 
@@ -19,8 +21,10 @@ class Certainty(IntEnum):
     """How sure it is that a job failed for lack of memory. The surest sorts first."""
 
     STATED = 0
-    SYMPTOM = 1
-    PERHAPS_RETRIED = 2
+    PRESUMED = 1
+    """Only the general reader recognised it."""
+    SYMPTOM = 2
+    PERHAPS_RETRIED = 3
 
 
 @define
@@ -38,8 +42,16 @@ class LoggedFailure:
 
 
 class Job:
-    def __init__(self, cause_of: Callable[[Failure], object] = lambda failure: None) -> None:
+    def __init__(
+        self,
+        cause_of: Callable[[Failure], object] = lambda failure: None,
+        formats: list[tuple[str, Format]] | None = None,
+    ) -> None:
+        """Failures for which ``cause_of`` differs stay apart. With no ``formats``, the general reader works alone."""
+        self.has_failed = False
+        """Whether an error has gone by. It is known long before the failure is complete."""
         self._cause_of = cause_of
+        self._formats = known_formats() if formats is None else formats
         self._by_request: dict[object, list[LoggedFailure]] = {}
         self._by_location: dict[object, LoggedFailure] = {}
         self._ordered: list[LoggedFailure] = []
@@ -49,16 +61,20 @@ class Job:
         self._first_warning: Origin | None = None
 
     def read(self, chunks: Iterable[str], file: str | None = None) -> "Job":
-        for item in grouped(find_messages(chunks, known_formats())):
+        for item in grouped(map(self._noticed, find_messages(chunks, self._formats))):
             if isinstance(item, MessageGroup) and not item.survived:
                 self._fold(item, file)
             elif isinstance(item, Message) and item.format.role == "aftermath":
-                self._aftermath[next(iter(item.failure.notes), item.format.name)] += 1
+                self._aftermath[next(iter(item.failure.notes), item.format.name)] += item.line.copies
             else:
-                line = (item.first if isinstance(item, MessageGroup) else item).line.number
-                self._warnings += 1
-                self._first_warning = self._first_warning or Origin(file=file, line=line)
+                line = (item.first if isinstance(item, MessageGroup) else item).line
+                self._warnings += line.copies
+                self._first_warning = self._first_warning or Origin(file=file, line=line.number)
         return self
+
+    def _noticed(self, message: Message) -> Message:
+        self.has_failed |= message.format.role == "error" and not message.survived
+        return message
 
     def _fold(self, group: MessageGroup, file: str | None) -> None:
         failure, ranked = group.failure, group.ranked
@@ -97,6 +113,8 @@ class Job:
         files = dict.fromkeys(logged.origin.file for logged in self._ordered)
         order = {file: (clocks[file] if dated else "", index) for index, file in enumerate(files)}
         found = sorted(self._ordered, key=lambda one: (one.certainty, order[one.origin.file], one.origin.line))
+        if found and found[0].certainty == Certainty.STATED:  # the general reader then only finds its echoes
+            found = [logged for logged in found if logged.certainty != Certainty.PRESUMED]
         # Beside a real failure, a lone attempt is one that a retry satisfied.
         return [logged for logged in found if logged.certainty < Certainty.PERHAPS_RETRIED] or found
 
@@ -117,9 +135,11 @@ class Job:
 
 
 def _certainty(group: MessageGroup) -> Certainty:
-    if group.role == "attempt":
-        return Certainty.PERHAPS_RETRIED
-    return Certainty.STATED if group.failure.certain else Certainty.SYMPTOM
+    if group.first.format is GENERAL:
+        return Certainty.PRESUMED
+    if group.failure.certain:
+        return Certainty.STATED
+    return Certainty.PERHAPS_RETRIED if group.role == "attempt" else Certainty.SYMPTOM
 
 
 def _same_place(known: Failure, failure: Failure) -> bool:

@@ -1,32 +1,42 @@
-"""Runs the backends' formats over cleaned text."""
+"""Runs the backends' formats over cleaned text, and the general reader where they find no failure."""
 
-import re
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
-from functools import cache, cached_property
+from functools import cached_property
 from typing import NamedTuple
 
 from attrs import evolve
 
-from memkit.model import Failure
+from memkit.model import Allocator, Device, Failure
 from memkit.plugins import Excerpt, Format, ReadsMessages, is_library_file
 from memkit.plugins._formats import compiled, fields_of, with_fields
 from memkit.plugins._registry import capable, expect, guarded
-from memkit.reading.blocks import BEFORE, blocks
-from memkit.reading.cleaning import Line, Passage, passages
+from memkit.reading import general
+from memkit.reading.blocks import BEFORE, Keywords, blocks
+from memkit.reading.cleaning import Line
+from memkit.reading.mentions import is_mention, raised_as
+from memkit.reading.passages import Passage, Spot, passages
+from memkit.reading.stated_facts import with_stated_facts
+
+FAILURE_ROLES = ("error", "detail", "attempt")
 
 # The longest stretch that one message's details may cover: a list of some sixty processes.
 _MESSAGE_SPAN = 4000
 _MESSAGE_KEPT = 1000
+# A message of no known format is taken to end within this many lines.
+_MESSAGE_LINES = 8
 # Enough for the libraries to find their frames, progress bars and start-up lines in.
 _CONTEXT_BEFORE = 16_000
 _CONTEXT_AFTER = 3_000
-_FRAME = re.compile(r'File\s?"([^"]{1,500})",\s?line\s?(\d{1,7})|(Cell In ?\[\d{1,7}\]), line (\d{1,7})')
+_FRAME = r'File\s?"([^"]{1,500})",\s?line\s?(\d{1,7})|(Cell\sIn\s?\[\d{1,7}\]),\sline\s(\d{1,7})'
 # The source lines and the exception's name that stand between the last frame and the message.
 _FRAME_GAP = 1200
-_PROGRESS = re.compile(r"\b(?:step|epoch|iter(?:ation)?|batch|loss)\W{1,3}\d", re.IGNORECASE)
+_PROGRESS = r"(?i)\b(?:step|epoch|iter(?:ation)?|batch|loss)\W{1,3}\d"
 # One progress line may have been under way when the failure came.
 _PROGRESS_LINES_THAT_SHOW_SURVIVAL = 2
+# A program that turns to another way prints a new failure if that fails too.
+_FALL_BACK = r"(?i)(?:retrying|trying again) with|falling back|fell back|will fall back"
+_LINES_TO_A_FALL_BACK = 5
 
 
 class Message(NamedTuple):
@@ -60,17 +70,13 @@ def known_formats() -> list[tuple[str, Format]]:
 def find_messages(chunks: Iterable[str], formats: list[tuple[str, Format]]) -> Iterator[Message]:
     printed = [(name, form) for name, form in formats if form.role != "signature"]
     signatures = [(name, form) for name, form in formats if form.role == "signature"]
-    keywords = _fewest(tuple(keyword for _, form in printed for keyword in form.keywords))
+    searched = [form for _, form in printed if form.role != "context"]
+    keywords = Keywords((word for form in searched for word in form.keywords), general.GENERAL.keywords)
+    vocabulary = " ".join(f"{form.sample} {form.pattern}" for _, form in formats)
     for block in blocks(chunks, keywords):
-        found = [message for passage in passages(*block) for message in _Reader(passage, signatures).read(printed)]
+        readers = [_Reader(passage, signatures) for passage in passages(block, vocabulary)]
+        found = [message for reader in readers for message in reader.read(printed) if message.line.owned]
         yield from sorted(found, key=lambda message: message.line.number)
-
-
-@cache
-def _fewest(keywords: tuple[str, ...]) -> tuple[str, ...]:
-    """Drop keywords that contain another, since fewer make for a faster search."""
-    unique = sorted(set(keywords))
-    return tuple(word for word in unique if not any(other in word for other in unique if other != word))
 
 
 class _Reader:
@@ -78,49 +84,83 @@ class _Reader:
         self._passage = passage
         self._text = passage.text
         self._squeezed = passage.text.replace(" ", "").replace("\n", "")
+        self._is_lower_cased = passage.text.islower()
         self._signatures = signatures
 
-    def read(self, formats: list[tuple[str, Format]]) -> Iterator[Message]:
+    def read(self, formats: list[tuple[str, Format]]) -> list[Message]:
+        found = list(self._by_formats(formats))
+        if any(one.format.role == "error" and one.failure.certain and not one.survived for one in found):
+            return found
+        taken = {message.line.number for message in found}
+        return [*found, *self._by_parts(taken)]
+
+    def _by_formats(self, formats: list[tuple[str, Format]]) -> Iterator[Message]:
         covered = last_error = 0
         for match in sorted(self._matches(formats), key=_precedence):
             if match.start < covered:
                 continue
-            before = self._text[max(last_error, match.start - BEFORE) : match.start]
-            excerpt = Excerpt(fields=match.fields, before=before, text=self._text[match.start : match.limit])
             with guarded(match.backend, f"read its format {match.format.name!r}"):
-                if failure := self._failure(match, excerpt):
+                if message := self._message(match, self._excerpt(match, last_error)):
                     covered = match.end
                     last_error = match.end if match.format.role == "error" else last_error
-                    if (line := self._passage.line_at(match.start)).owned:
-                        frame = _user_frame(excerpt.traceback) if match.format.role == "error" else None
-                        context = before[-_CONTEXT_BEFORE:] + excerpt.text[:_CONTEXT_AFTER]
-                        survived = self._survived(match)
-                        yield Message(failure, match.format, match.backend, line, frame, survived, context)
+                    yield message
+
+    def _by_parts(self, taken: set[int]) -> Iterator[Message]:
+        """The general reader's messages, on the lines that are not ``taken``."""
+        last_error = 0
+        for phrase in general.phrases(self._text):
+            spot = self._passage.spot(*phrase.span())
+            if spot.line.number in taken:
+                continue
+            bare = Failure(message=spot.lead + spot.text + spot.rest, format=general.GENERAL.name)
+            failure = with_stated_facts(bare, spot.lead, self._passage.lines_from(phrase.start(), _MESSAGE_LINES))
+            if verdict := general.verdict(phrase, spot, failure):
+                taken.add(spot.line.number)
+                match = _Match(*phrase.span(), phrase.end() + _MESSAGE_SPAN, {}, general.GENERAL, "")
+                failure = _with_tensors_size(evolve(failure, framework=self._signed_by(match)))
+                message = self._placed(failure, match, self._excerpt(match, last_error), spot)
+                yield message._replace(survived=message.survived or verdict == "warning")
+                last_error = match.end
 
     def _matches(self, formats: list[tuple[str, Format]]) -> Iterator[_Match]:
+        flags = "(?i)" if self._is_lower_cased else ""
         for backend, form in formats:
-            if not any(keyword.replace(" ", "") in self._squeezed for keyword in form.keywords):
+            keywords = map(str.lower, form.keywords) if self._is_lower_cased else form.keywords
+            if not any(keyword.replace(" ", "") in self._squeezed for keyword in keywords):
                 continue
             with guarded(backend, f"match its format {form.name!r}"):
-                heads = list(compiled(form.pattern).finditer(self._text))
+                heads = list(compiled(flags + form.pattern).finditer(self._text))
                 for head, following in zip(heads, [*heads[1:], None], strict=False):
                     limit = min(head.end() + _MESSAGE_SPAN, following.start() if following else len(self._text))
                     fields, end = fields_of(head), head.end()
                     for pattern in form.details:
-                        if detail := compiled(pattern).search(self._text, head.start(), limit):
+                        if detail := compiled(flags + pattern).search(self._text, head.start(), limit):
                             fields, end = fields_of(detail) | fields, max(end, detail.end())
                     yield _Match(head.start(), end, limit, fields, form, backend)
 
-    def _failure(self, match: _Match, excerpt: Excerpt) -> Failure | None:
-        message = self._text[match.start : match.end][:_MESSAGE_KEPT].replace("\n", " ").strip()
-        failure: Failure | None = with_fields(match.format.facts, match.fields, message, match.format.name)
-        if failure and match.format.refine:
-            failure = expect(match.format.refine(failure, excerpt), Failure | None)
-        if failure and failure.requested_bytes is None and failure.tensor:
-            failure = evolve(failure, requested_bytes=failure.tensor.bytes)
-        if failure and failure.framework is None:
-            failure = evolve(failure, framework=self._signed_by(match))
-        return failure
+    def _excerpt(self, match: _Match, last_error: int) -> Excerpt:
+        before = self._text[max(last_error, match.start - BEFORE) : match.start]
+        return Excerpt(fields=match.fields, before=before, text=self._text[match.start : match.limit])
+
+    def _message(self, match: _Match, excerpt: Excerpt) -> Message | None:
+        form, spot = match.format, self._passage.spot(match.start, match.end)
+        quoted = spot.text[:_MESSAGE_KEPT].replace("\n", " ").strip()
+        stated = with_fields(form.facts, match.fields, quoted, form.name)
+        if form.role in FAILURE_ROLES and not _has_figures(stated) and is_mention(spot, is_error=form.role == "error"):
+            return None
+        stated = evolve(stated, framework=stated.framework or self._signed_by(match))
+        failure = expect(form.refine(stated, excerpt), Failure | None) if form.refine else stated
+        if failure is None:
+            return None
+        if form.role == "error" and failure.certain and not _has_figures(failure):
+            # The program that passed the message on may have stated them in words of its own.
+            failure = with_stated_facts(failure, spot.lead, self._passage.lines_from(match.start, _MESSAGE_LINES))
+        return self._placed(_with_tensors_size(failure), match, excerpt, spot)
+
+    def _placed(self, failure: Failure, match: _Match, excerpt: Excerpt, spot: Spot) -> Message:
+        frame = _user_frame(excerpt.traceback) if match.format.role == "error" else None
+        context = excerpt.before[-_CONTEXT_BEFORE:] + excerpt.text[:_CONTEXT_AFTER]
+        return Message(failure, match.format, match.backend, spot.line, frame, self._survived(match, spot), context)
 
     @cached_property
     def _marks(self) -> list[tuple[int, str]]:
@@ -135,11 +175,28 @@ class _Reader:
                 return framework
         return None
 
-    def _survived(self, match: _Match) -> bool:
-        if match.format.role != "attempt":
+    def _survived(self, match: _Match, spot: Spot) -> bool:
+        if match.format.role not in FAILURE_ROLES:
             return match.format.role == "warning"
-        progress = _PROGRESS.findall(self._text, match.end, match.limit)
+        below = "\n".join(self._passage.lines_from(match.start, _LINES_TO_A_FALL_BACK))
+        if not raised_as(spot) and compiled(_FALL_BACK).search(below):
+            return True
+        if match.format.role != "attempt":
+            return False
+        progress = compiled(_PROGRESS).findall(self._text, match.end, match.limit)
         return len(progress) > _PROGRESS_LINES_THAT_SHOW_SURVIVAL
+
+
+def _has_figures(failure: Failure) -> bool:
+    device, pool = failure.device or Device(), failure.allocator or Allocator()
+    figures = (failure.requested_bytes, failure.tensor, device.total_bytes, device.free_bytes)
+    return any(figure is not None for figure in (*figures, pool.allocated_bytes, pool.reserved_bytes, pool.limit_bytes))
+
+
+def _with_tensors_size(failure: Failure) -> Failure:
+    if failure.requested_bytes is None and failure.tensor:
+        return evolve(failure, requested_bytes=failure.tensor.bytes)
+    return failure
 
 
 def _precedence(match: _Match) -> tuple[int, int, bool]:
@@ -148,7 +205,7 @@ def _precedence(match: _Match) -> tuple[int, int, bool]:
 
 
 def _user_frame(traceback: str) -> str | None:
-    frames = list(_FRAME.finditer(traceback))
+    frames = list(compiled(_FRAME).finditer(traceback))
     if frames and len(traceback) - frames[-1].end() <= _FRAME_GAP:
         for frame in reversed(frames):
             path = (frame[1] or frame[3]).replace("\n", "")

@@ -1,0 +1,110 @@
+"""Turns an open file, packed or not, into the text of each log in it."""
+
+import io
+import sys
+from collections.abc import Iterator
+from functools import partial
+from importlib import import_module
+from itertools import chain
+from typing import IO, Any, NamedTuple
+
+from memkit.model import MemkitError
+from memkit.plugins._registry import warn
+from memkit.reading.blocks import BLOCK
+from memkit.reading.folders import may_be_a_log
+
+_ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+# Each format's first bytes, its name, and the module that opens it.
+_PACKINGS = (
+    (b"\x1f\x8b", "gzip", "gzip"),
+    (b"BZh", "bzip2", "bz2"),
+    (b"\xfd7zXZ", "xz", "lzma"),
+    (b"\x28\xb5\x2f\xfd", "Zstandard", _ZSTD),
+    (b"PK\x03\x04", "zip", "zipfile"),
+    (b"7z\xbc\xaf", "7z", None),
+    (b"Rar!\x1a", "RAR", None),
+    (b"\x04\x22\x4d\x18", "LZ4", None),
+)
+_LONGEST_MARK = max(len(mark) for mark, _, _ in _PACKINGS)
+# Rotated logs in a zip are packed twice. An archive can also be made to contain itself.
+_DEEPEST_PACKING = 3
+
+
+class Log(NamedTuple):
+    name: str | None
+    chunks: Iterator[str]
+
+
+def logs_in(stream: IO[Any], name: str | None, depth: int = 0) -> Iterator[Log]:
+    """One log, or for a zip each of the logs in it. Read each before asking for the next."""
+    head = stream.read(_LONGEST_MARK)
+    if isinstance(head, str):
+        yield Log(name, chain([head], iter(partial(stream.read, BLOCK), "")))
+        return
+    rewound, label = _Rewound(head, stream), repr(name) if name else "the input"
+    packing, module = next(((kind, module) for mark, kind, module in _PACKINGS if head.startswith(mark)), (None, None))
+    if packing is None:
+        yield Log(name, _decoded(rewound))
+    elif module is None or depth == _DEEPEST_PACKING:
+        raise MemkitError(f"{label} is packed with {packing}, which memkit cannot open here: unpack it first.")
+    elif packing == "zip":
+        for member, path in _members(stream, label):
+            yield from logs_in(member, f"{name or 'zip'}/{path}", depth + 1)
+    else:
+        unpacked = _UpToTheDamage(import_module(module).open(rewound), label, packing)
+        yield from logs_in(io.BufferedReader(unpacked), name, depth + 1)
+
+
+def _decoded(stream: io.RawIOBase) -> Iterator[str]:
+    import webencodings
+
+    yield from webencodings.iter_decode(iter(partial(stream.read, BLOCK), b""), "utf-8")[0]
+
+
+def _members(stream: IO[bytes], label: str) -> Iterator[tuple[IO[bytes], str]]:
+    import zipfile
+
+    if not stream.seekable():
+        raise MemkitError(f"{label} is a zip archive, which cannot be read from a pipe: give the file's name.")
+    try:
+        with zipfile.ZipFile(stream) as archive:
+            for path in sorted(filter(may_be_a_log, archive.namelist())):
+                with archive.open(path) as member:
+                    yield io.BufferedReader(_UpToTheDamage(member, label, "zip")), path
+    except (zipfile.BadZipFile, RuntimeError) as error:  # the latter for a password or an unknown method
+        raise MemkitError(f"{label} is a zip archive that memkit cannot read: {error}") from error
+
+
+class _Rewound(io.RawIOBase):
+    """A stream with its first bytes put back, since a pipe cannot seek."""
+
+    def __init__(self, head: bytes, stream: IO[bytes]) -> None:
+        self._head, self._stream = head, stream
+
+    def read(self, size: int = -1) -> bytes:
+        head, self._head = self._head[:size], self._head[size:]
+        return head or self._stream.read(size)
+
+
+class _UpToTheDamage(io.RawIOBase):
+    """An unpacked stream that ends, with a warning, where its file is damaged: a killed job leaves its log cut off."""
+
+    def __init__(self, stream: Any, label: str, packing: str) -> None:
+        self._stream, self._label, self._packing = stream, label, packing
+        self._has_data = self._has_ended = False
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            data = b"" if self._has_ended else self._stream.read1(len(buffer))
+        except Exception as error:  # each library has errors of its own
+            problem = f"{self._label} is a cut-off or damaged {self._packing} file ({error})"
+            if not self._has_data:
+                raise MemkitError(f"{problem}.") from error
+            warn(f"{problem}; only the part before the damage was read.")
+            data = b""
+        self._has_data, self._has_ended = True, not data
+        buffer[: len(data)] = data
+        return len(data)
