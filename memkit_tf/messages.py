@@ -4,7 +4,7 @@ import re
 
 from attrs import evolve
 
-from memkit.model import Allocator, Device, Failure, Tensor
+from memkit.model import Allocator, Device, Failure, Process, Tensor, format_size
 from memkit.plugins import Excerpt, Format, is_library_file
 
 _FAILURE = Failure(framework="tensorflow")
@@ -18,6 +18,14 @@ _OP = re.compile(r"\[Op:\s?(\w{1,200})\]|in order to run\s?(\w{1,200})")
 _DEFINED_AT = re.compile(r"\(defined at\s?([^()]{1,500}?:\d{1,7})\)")
 # How far after a message its node may stand.
 _NEARBY = 1500
+# In lines. The allocator's dump has one for every chunk.
+_LONGEST_LOG = 5_000_000
+# Windows and a desktop take up to a quarter of a small card.
+_FREE_ON_AN_IDLE_CARD = 0.7
+_RECEIVED = r"""
+    (?:Arguments|Call arguments) received by (?:layer ["']?)?(?P<layer>\w{1,80})[^:]{0,80}:
+    [^=]{0,40}=\W{0,3}tf\.Tensor\(shape=\({shape}\), dtype={dtype}
+"""
 _STAGES = (
     ("optimizer", re.compile(r"/(?:Adam|RMSProp|Momentum|Adagrad)|training/[Aa]dam/(?!grad)|ResourceApply|add_slot")),
     ("weights", re.compile(r"Initializer|TruncatedNormal|BackpropFilter|_grad/MatMul_1")),
@@ -31,6 +39,12 @@ def _on(failure: Failure, kind: str, index: str) -> Failure:
         return evolve(failure, memory="host", device=None)
     kind = "gpu" if kind == "DML" else kind.lower()
     return evolve(failure, memory="device", device=Device(kind=kind, index=int(index)))
+
+
+def _layers_input(received: Excerpt) -> str:
+    """Keras adds to an error what the layer was called with."""
+    shape = tuple(map(int, re.findall(r"\d+", received.fields["shape"])))
+    return f"The layer {received.fields['layer']} was given {Tensor(shape, received.fields['dtype'])}."
 
 
 def _in_context(failure: Failure, excerpt: Excerpt) -> Failure:
@@ -51,6 +65,7 @@ def _in_context(failure: Failure, excerpt: Excerpt) -> Failure:
     ):
         stage = stage or "weights"  # Keras's default initialiser
     failure = evolve(failure, operation=operation, location=location, stage=stage)  # type: ignore[arg-type]
+    failure = evolve(failure, notes=(*failure.notes, *map(_layers_input, excerpt.find_all(_RECEIVED)[:1])))
     # A graph, a tape and a layer all drop their intermediate results as the exception passes.
     unwinds = node or re.search(r"__inference|backprop\.py|when calling|keras", f"{operation}{excerpt.traceback}")
     failure = evolve(failure, eager=bool(op) and not unwinds)
@@ -102,6 +117,18 @@ def _no_size(failure: Failure, excerpt: Excerpt) -> Failure | None:
     return _in_context(failure, excerpt) if is_tensorflow else None
 
 
+def _at_start_up(failure: Failure, excerpt: Excerpt) -> Failure:
+    """Old versions print each card's size and free memory when they start."""
+    total, free = excerpt.size("total"), excerpt.size("free")
+    if not total or free is None or re.search(r"[Ff]ree\s?[Mm]emory:", excerpt.before):
+        return Failure()  # of several cards, any may be the one that fails
+    fails_at_once = re.search(r"from\s?device:", excerpt.text) is not None
+    if free > total * _FREE_ON_AN_IDLE_CARD and not fails_at_once:  # the figure is long out of date
+        return evolve(failure, device=Device(kind="gpu", total_bytes=total))
+    note = f"The free figure, {format_size(free)}, is from the start of the run."
+    return evolve(failure, processes=(Process(bytes=total - free, own=False),), notes=(note,))
+
+
 FORMATS = (
     Format(
         name="tensorflow-tensor",
@@ -134,7 +161,7 @@ FORMATS = (
         keywords=["Dst tensor", "to allocate output"],
         pattern=r"""
             (?:in order to run \w{1,200}: )?Dst tensor is not initialized
-            |Same Worker Recv Done unable to allocate output tensor
+            |SameWorkerRecvDone unable to allocate output tensor
         """,
         facts=_SYMPTOM,
         refine=_copy,
@@ -157,7 +184,7 @@ FORMATS = (
         keywords="improve the sit",
         pattern=r"TF_GPU_ALLOCATOR=cuda_malloc_async' (?:will|may) improve the situation",
         facts=Failure(allocator=Allocator(supports=("malloc_async",))),
-        reach=5_000_000,  # the dump follows, with a line for every chunk
+        reach=_LONGEST_LOG,
     ),
     Format(
         name="tensorflow-library-start",
@@ -175,11 +202,22 @@ FORMATS = (
         pattern=r"""
             Failed to get convolution algorithm|Blas x?[A-Z]{4,6}(?:Batched)? launch failed
             |cuDNN launch failure|Fail to find the dnn implementation|Failed to allocate scratch buffer for device
-            |DNN library initialization failed|using Stream Executor without BLAS support
+            |DNN library initialization failed|using StreamExecutor without BLAS support
             |No algorithm worked!(?:[\s\S]{0,1500}?CUDNN_STATUS_ALLOC_FAILED)?
         """,
         facts=evolve(_SYMPTOM, outside_allocator=True),
         refine=_in_context,
+    ),
+    Format(
+        name="tensorflow-start-up",
+        role="context",
+        versions="TensorFlow 0.x and 1.x",
+        sample="totalMemory: 8.00GiB freeMemory: 400.00MiB",
+        keywords=["freeMemory:", "Free memory:"],
+        pattern=r"[Tt]otal [Mm]emory: {total} [Ff]ree [Mm]emory: {free}",
+        facts=Failure(memory="device", device=Device(kind="gpu")),
+        reach=_LONGEST_LOG,
+        refine=_at_start_up,
     ),
     Format(
         name="tensorflow-large-host-allocation",
@@ -206,7 +244,7 @@ FORMATS = (
         ],
         pattern=r"""
             (?<!org_)(?<!org_tensorflow/)tensorflow(?:_core)?[./\\](?:python|core|tsl|stream_executor|compiler/xla/s)
-            |Resource Exhausted Error|external/local_(?:xla|tsl)|\[Op:\w|Tensor Flow device|Internal Error: CUDA runtime
+            |ResourceExhaustedError|external/local_(?:xla|tsl)|\[Op:\w|TensorFlow device|InternalError: CUDA runtime
         """,
         facts=_FAILURE,
     ),

@@ -19,13 +19,12 @@ _FIGURES = (
     r"{free} (?:is )?free[;.]",
     r"{allocated} (?:already allocated|is allocated by)",
     r"{reserved} reserved in total",
-    r"{unused} (?:cached\)|is reserved by Py(?: Torch but unallocated)?)",
+    r"{unused} (?:cached\)|is reserved by Py(?:Torch but unallocated)?)",
     r"{limit} allowed;",
 )
 _PROCESS = r"(?:Process (?P<pid>\d{1,9})|this process) has {held} memory in use"
 # Under WSL the driver's "unknown" comes out as 17179869184 GiB.
 _UNKNOWN = 1 << 60
-_ADVICE = re.compile(r"(?i)\b(?:if|when|avoid|prevent|case of|encounter|run(?:ning)? into|fix|solve)\b[^.:\n]{0,40}$")
 _STAGES = (
     ("optimizer", re.compile(r"optim[/\\]\w+\.py[^\n]{0,40}(?:_init_group|_tensor_\w+)|in _optimizer_step")),
     ("weights", re.compile(r"in _apply(?!_)|in load_state_dict|in load_file|in from_pretrained|serialization\.py")),
@@ -37,10 +36,8 @@ _CHECKPOINTING = re.compile(r"utils[/\\]checkpoint\.py")
 _GENERATION = re.compile(r"generation[/\\_]utils\.py|[/\\]vllm[/\\]|diffusers[/\\]pipelines")
 
 
-def _caching_allocator(failure: Failure, excerpt: Excerpt) -> Failure | None:
+def _caching_allocator(failure: Failure, excerpt: Excerpt) -> Failure:
     pool = failure.allocator or Allocator()
-    if failure.requested_bytes is None and pool.allocated_bytes is None and _ADVICE.search(excerpt.before[-60:]):
-        return None  # an application's hint about the error, not the error
     if (unused := excerpt.size("unused")) is not None and pool.allocated_bytes is not None:
         pool = evolve(pool, reserved_bytes=pool.allocated_bytes + unused)
     if pool.limit_bytes is not None:
@@ -173,7 +170,8 @@ FORMATS = (
     Format(
         name="torch-preemptive",
         versions="PyTorch 2.12 and later, with throw_on_cudamalloc_oom",
-        sample="Allocation was preemptively rejected because it would exceed per_process_memory_fraction limit.",
+        sample="Allocation was preemptively rejected because it would exceed per_process_memory_fraction limit. "
+        "Requested: 2.00 GiB",
         keywords="preemptively",
         pattern=r"(?:CUDA out of memory\. )?Allocation was preemptively rejected because it would exceed",
         details=[
@@ -236,8 +234,8 @@ FORMATS = (
         sample="Caught OutOfMemoryError in replica 0 on device 0.",
         keywords="OutOfMemory",
         pattern=r"""
-            Caught Out Of Memory Error in (?:replica \d+ on device {index})?
-            |(?<!except\s)(?<!raise\s)torch\.(?:cuda\.)?OutOf MemoryError(?=:)
+            Caught OutOfMemoryError in (?:replica \d+ on device {index})?
+            |torch\.(?:cuda\.)?OutOfMemoryError(?=:)
         """,
         role="detail",
         facts=evolve(_DEVICE, device=None),
@@ -288,7 +286,7 @@ FORMATS = (
         versions="PyTorch 2.1 and later, on MIG and Jetson",
         sample='NVML_SUCCESS == r INTERNAL ASSERT FAILED at "CUDACachingAllocator.cpp":830',
         keywords="NVML_SUCCESS",
-        pattern=r"NVML_SUCCESS == [^\n]{1,80}? INTERNAL ASSERT FAILED at [\s\S]{0,200}?CUDA Caching Allocator",
+        pattern=r"NVML_SUCCESS == [^\n]{1,80}? INTERNAL ASSERT FAILED at [\s\S]{0,200}?CUDACachingAllocator",
         facts=evolve(_DEVICE, certain=False, notes=("The allocator crashed while it wrote its own error message.",)),
     ),
     Format(
@@ -296,7 +294,7 @@ FORMATS = (
         versions="PyTorch 1.12 and later",
         sample="Insufficient Memory (00000008:kIOGPUCommandBufferCallbackErrorOutOfMemory)",
         keywords="CallbackErrorOut",
-        pattern=r"kIOGPU Command Buffer Callback Error Out Of Memory",
+        pattern=r"kIOGPUCommandBufferCallbackErrorOutOfMemory",
         facts=Failure(memory="device", device=Device(kind="mps")),
     ),
     Format(
@@ -305,7 +303,7 @@ FORMATS = (
         sample="DefaultCPUAllocator: can't allocate memory: you tried to allocate 68719476736 bytes.",
         keywords=["you tried to", "not enough", "t allocate", "posix_memalign"],
         pattern=r"""
-            (?:CPU Allocator|Torch): (?:can'?t allocate|not enough) memory
+            (?:CPUAllocator|Torch): (?:can'?t allocate|not enough) memory
             (?:: you tried to (?:re)?allocate {requested})?(?:\. Error code 12 \(Cannot allocate memory\))?
             |posix_memalign\([^)]{0,40}\) == 0\. 12 vs 0|unable to mmap memory: you tried to mmap
             |unable to mmap {requested} from file <[^>]{0,500}>: Cannot allocate memory
@@ -326,7 +324,7 @@ FORMATS = (
         versions="PyTorch 0.4 and later",
         sample="RuntimeError: DataLoader worker (pid 4242) is killed by signal: Killed.",
         keywords="Killed",
-        pattern=r"Data Loader worker \(pid[^)]{0,20}\) is killed by signal: Killed",
+        pattern=r"DataLoader worker \(pid[^)]{0,20}\) is killed by signal: Killed",
         facts=evolve(_HOST, certain=False),
     ),
     Format(
@@ -352,10 +350,22 @@ FORMATS = (
         name="torch-signature",
         role="signature",
         sample="torch.AcceleratorError",
-        keywords=["torch", "RuntimeError", "Bad Status", "XRT", "xla_util", "CUDA kernel", "ProcessGroup", "c10"],
+        keywords=[
+            "torch",
+            "RuntimeError",
+            "Bad Status",
+            "XRT",
+            "xla_util",
+            "CUDA kernel",
+            "ProcessGroup",
+            "c10",
+            "LAUNCH_BLOCKING",
+            "AcceleratorError",
+        ],
         pattern=r"""
-            (?<![a-z])torch(?:_xla)?[./\\]\w|Runtime Error: (?:CUDA|HIP|cuDNN|NCCL|cusolver) error|Bad StatusOr access
-            |XRTExecute|xla_client/xla_util|CUDA kernel errors might|ProcessGroupNCCL|c10::
+            (?<![a-z])torch(?:_xla)?[./\\]\w|RuntimeError: (?:CUDA|HIP|cuDNN|NCCL|cusolver) (?:driver )?error
+            |Bad StatusOr access|XRTExecute|xla_client/xla_util|CUDA kernel errors might|ProcessGroupNCCL|c10::
+            |CUDA_LAUNCH_BLOCKING|AcceleratorError
         """,
         facts=Failure(framework="torch"),
     ),

@@ -41,3 +41,18 @@ RETRIED = (
     "allocate 20971520 bytes (free: 1048576, total: 8589934592).\n"
 )
 STEPS = "".join(f"epoch 1 step {step} loss=0.{step}\n" for step in range(5))
+
+# What the formats' own samples do not show: together with them, these use every detail of every format.
+OTHER_VERSIONS = [
+    "Allocation was preemptively rejected because it would exceed the limit. Requested: 2.00 GiB, currently allocated: "
+    "7.00 GiB, device total: 8.00 GiB",
+    "Allocation on device 0 would exceed allowed memory.\nRequested : 2.00 GiB\nPyTorch limit (set by user-supplied "
+    "memory fraction) : 1.00 GiB",
+    "Ran out of memory in memory space hbm. Used 20.00G of 15.75G hbm.",
+    torch_oom(middle="4.00 GiB allowed; ", live="3.00 GiB", free="4.60 GiB"),
+    "CUDA out of memory. Tried to allocate 1.00 GiB (GPU 0; 8.00 GiB total capacity; 6.50 GiB already allocated; "
+    "0 bytes free; 7.00 GiB reserved in total by PyTorch)",
+    "Sum Total of in-use chunks: 3.00GiB, largest free chunk 256.00MiB, pool size 4.00GiB, pool limit 4.00GiB",
+    "Attempting to reserve 4.00G at the bottom of memory. That was not possible. There are 6.00G free, 0B reserved, "
+    "and 3.00G reservable.",
+]

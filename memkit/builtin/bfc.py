@@ -4,7 +4,7 @@ import re
 
 from attrs import evolve
 
-from memkit.model import Device, Failure, Process, format_size
+from memkit.model import Device, Failure
 from memkit.plugins import Excerpt, Format, with_allocator
 
 _GPU = Failure(memory="device", device=Device(kind="gpu"))
@@ -53,22 +53,9 @@ def _occupancy(failure: Failure, excerpt: Excerpt) -> Failure:
     return evolve(failure, notes=(f"{note} and {free}.",))
 
 
-def _with_banner(failure: Failure, excerpt: Excerpt) -> Failure:
-    """Old versions print the card's size and free memory when they start."""
-    start_up = Excerpt(fields={}, before="", text=excerpt.before)
-    device = failure.device or Device(kind="gpu")
+def _on_the_only_card(failure: Failure, excerpt: Excerpt) -> Failure:
     created = set(re.findall(r"Creat\w+ [^\n]{0,80}?(?:GPU|gpu):(\d{1,3})", excerpt.before))
-    if len(created) == 1 and device.index is None:
-        device = evolve(device, index=int(created.pop()))
-    banners = start_up.find_all(r"[Tt]otal [Mm]emory: {total} [Ff]ree [Mm]emory: {free}")
-    if len(banners) != 1 or not (total := banners[0].size("total")) or (free := banners[0].size("free")) is None:
-        return evolve(failure, device=device)
-    return evolve(
-        failure,
-        device=evolve(device, total_bytes=total, free_bytes=free),
-        processes=(Process(bytes=total - free, own=False),),
-        notes=(f"The free figure, {format_size(free)}, is from the start of the run.",),
-    )
+    return evolve(failure, device=Device(kind="gpu", index=int(created.pop()))) if len(created) == 1 else failure
 
 
 FORMATS = (
@@ -93,7 +80,7 @@ FORMATS = (
         versions="Eigen",
         sample="EigenAllocator for GPU ran out of memory when allocating 1048576.",
         keywords="of memory when",
-        pattern=r"Eigen Allocator for GPU ran out of memory when allocating {requested}",
+        pattern=r"EigenAllocator for GPU ran out of memory when allocating {requested}",
         facts=_GPU,
         refine=_request,
     ),
@@ -101,7 +88,7 @@ FORMATS = (
         name="bfc-in-use",
         role="detail",
         versions="XLA's allocator",
-        sample="Sum Total of in-use chunks: 3.00GiB",
+        sample="Sum Total of in-use chunks: 3.00GiB\nTotal bytes in pool: 4294967296 memory_limit_: 4294967296",
         keywords="in-use chunks",
         pattern=r"Sum Total of in-use chunks: {allocated}",
         details=[
@@ -160,11 +147,11 @@ FORMATS = (
             \s?(?:CUDA_ERROR_OUT_OF_MEMORY|hipError[\w()]{1,30}|HIP_ERROR_OutOfMemory)(?:: out of memory)?
         """,
         facts=evolve(_GPU, certain=False),
-        refine=_with_banner,
+        refine=_on_the_only_card,
     ),
     Format(
         name="driver-pinned",
-        role="detail",
+        role="attempt",
         versions="XLA's allocator",
         sample="failed to alloc 1073741824 bytes on host: CUDA_ERROR_OUT_OF_MEMORY: out of memory",
         keywords=["bytes on host", "pinned host"],
@@ -181,8 +168,8 @@ FORMATS = (
         sample="gpu_async_0 cuMemAllocAsync failed to allocate 1073741824 bytes: CUDA_ERROR_OUT_OF_MEMORY\n"
         "Reported by CUDA: Free memory/Total memory: 524288000/8589934592",
         keywords="Async failed to allocate",
-        pattern=r"(?:gpu_async_{index} )?cuMemAlloc Async failed to allocate {requested}",
-        details=[r"CUDA_ERROR_OUT_OF_MEMORY(?:: out of memory)?", r"Free memory/ Total memory: {free}/{total}"],
+        pattern=r"(?:gpu_async_{index} )?cuMemAllocAsync failed to allocate {requested}",
+        details=[r"CUDA_ERROR_OUT_OF_MEMORY(?:: out of memory)?", r"Free memory/Total memory: {free}/{total}"],
         facts=with_allocator(_GPU, settings=("malloc_async",)),
     ),
 )

@@ -4,19 +4,22 @@ import re
 
 from attrs import evolve
 
+from memkit.builtin._programs import ON_A_GPU
 from memkit.model import Device, Failure
 from memkit.plugins import Excerpt, Format
 
-_OUTSIDE = Failure(memory="device", device=Device(kind="gpu"), outside_allocator=True)
+_OUTSIDE = evolve(ON_A_GPU, outside_allocator=True)
 _SYMPTOM = evolve(_OUTSIDE, certain=False)
 _HOST_CALL = re.compile(r"cuda(?:HostAlloc|MallocHost|HostRegister)|cuMemHostAlloc")
+_LIBRARY = re.compile(r"NCCL|nccl|Error\s?\[(?:CUDA|HIP)\]|bad_alloc:\s?out_of_memory")
 
 
-def _maybe_pinned(failure: Failure, excerpt: Excerpt) -> Failure:
-    """The runtime has one error code for device memory and for page-locked host memory."""
+def _whose_memory(failure: Failure, excerpt: Excerpt) -> Failure:
+    """The runtime has one error code for page-locked RAM, for a program's own memory, and for what a pool leaves."""
     if _HOST_CALL.search(excerpt.before[-600:]):
-        return evolve(failure, memory="pinned", device=None, outside_allocator=False)
-    return failure
+        return evolve(failure, memory="pinned", device=None)
+    is_a_librarys = _LIBRARY.search(excerpt.before[-400:] + (failure.message or "")) is not None
+    return evolve(failure, outside_allocator=is_a_librarys or failure.framework is not None)
 
 
 class CudaBackend:
@@ -35,8 +38,8 @@ class CudaBackend:
                 |Error \[(?:CUDA|HIP)\]: [^\n]{0,30}?out of memory|bad_alloc: out_of_memory
                 |CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|hipErrorOutOfMemory|hipErrorMemoryAllocation
             """,
-            facts=_OUTSIDE,
-            refine=_maybe_pinned,
+            facts=ON_A_GPU,
+            refine=_whose_memory,
         ),
         Format(
             name="rmm-pool",
@@ -44,12 +47,13 @@ class CudaBackend:
             sample="std::bad_alloc: out_of_memory: RMM failure at:pool.hpp:196: Maximum pool size exceeded",
             keywords="bad_alloc",
             pattern=r"(?:std::)?bad_alloc: (?:out_of_memory: )?RMM failure at[\s\S]{0,300}?Maximum pool size exceeded",
-            facts=Failure(framework="rmm", memory="device", device=Device(kind="gpu")),
+            facts=evolve(ON_A_GPU, framework="rmm"),
         ),
         Format(
             name="cuda-context",
             versions="CUDA",
-            sample="failed call to cuDevicePrimaryCtxRetain: CUDA_ERROR_OUT_OF_MEMORY",
+            sample="failed call to cuDevicePrimaryCtxRetain: CUDA_ERROR_OUT_OF_MEMORY; total memory reported: "
+            "8589934592",
             keywords=["failed call to cu", "Status: out of memory"],
             pattern=r"""
                 (?:for CUDA device ordinal {index}: \w+: )?failed call to cu\w+: CUDA_ERROR_OUT_OF_MEMORY
@@ -70,13 +74,15 @@ class CudaBackend:
         Format(
             name="cuda-library-start",
             versions="cuBLAS, cuDNN and cuSOLVER",
-            sample="RuntimeError: cuDNN error: CUDNN_STATUS_NOT_INITIALIZED",
-            keywords="_STATUS_",
+            sample="Could not create cudnn handle: CUDNN_STATUS_NOT_INITIALIZED\n"
+            "Memory usage: 10485760 bytes free, 8589934592 bytes total.",
+            keywords=["BLAS_STATUS_", "DNN_STATUS_", "SOLVER_STATUS_"],
             pattern=r"""
                 CU(?:DNN|BLAS)_STATUS_NOT_INITIALIZED|CUDNN_STATUS_INTERNAL_ERROR(?!_)
                 |CUSOLVER_STATUS_INTERNAL_ERROR, when calling cusolverDnCreate
                 |(?:[Cc]ould not|[Ff]ailed to) create cu(?:dnn|blas) handle: CU[A-Z_]{1,60}
             """,
+            details=r"Memory usage: {free} free, {total} total",
             facts=_SYMPTOM,
         ),
         Format(
@@ -111,7 +117,7 @@ class CudaBackend:
             name="level-zero",
             versions="Intel oneAPI",
             sample="UR backend failed. UR backend returns:40 (UR_RESULT_ERROR_OUT_OF_RESOURCES)",
-            keywords=["OUT_OF_", "of device memory"],
+            keywords=["_ERROR_OUT_OF_", "of device memory"],
             pattern=r"(?:(?:UR|ZE)_RESULT|PI)_ERROR_OUT_OF_(?:RESOURCES|DEVICE_MEMORY)|is out of device memory",
             facts=evolve(_SYMPTOM, device=Device(kind="xpu")),
         ),

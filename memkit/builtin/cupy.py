@@ -18,7 +18,8 @@ class CupyBackend:
         Format(
             name="cupy-pool",
             versions="CuPy 7 and later",
-            sample="Out of memory allocating 1,073,741,824 bytes (allocated so far: 7,516,192,768 bytes).",
+            sample="Out of memory allocating 1,073,741,824 bytes (allocated so far: 3,758,096,384 bytes, limit set to: "
+            "4,294,967,296 bytes).",
             keywords="of memory allocating",
             pattern=r"Out of memory allocating {requested} \(allocated so far:(?: {reserved})?",
             details=r"limit set to: {limit}",

@@ -40,7 +40,7 @@ class OnnxRuntimeBackend:
             role="signature",
             sample="[ONNXRuntimeError] : 1 : FAIL",
             keywords=["ONNXRuntime", "onnxruntime"],
-            pattern=r"ONNXRuntime Error|onnxruntime[:./\\]",
+            pattern=r"ONNXRuntimeError|onnxruntime[:./\\]",
             facts=Failure(framework="onnxruntime"),
         ),
     )

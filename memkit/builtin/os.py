@@ -1,4 +1,4 @@
-"""Python, C++, the kernel and the schedulers, when RAM runs out."""
+"""Python, C++, the kernel, shells and Ray, when RAM runs out."""
 
 import re
 
@@ -9,11 +9,6 @@ from memkit.plugins import Advice, Case, Excerpt, Format, with_allocator
 
 _HOST = Failure(memory="host")
 _KILLED = evolve(_HOST, framework="os")
-_SOURCE_CODE = re.compile(r"(?:except|raise|class|isinstance)\b[^\n:]{0,80}$")
-
-
-def _unless_source_code(failure: Failure, excerpt: Excerpt) -> Failure | None:
-    return None if _SOURCE_CODE.search(excerpt.before[-100:]) else _unless_about_a_device(failure, excerpt)
 
 
 def _unless_about_a_device(failure: Failure, excerpt: Excerpt) -> Failure | None:
@@ -48,11 +43,11 @@ class OsBackend:
             sample="MemoryError",
             keywords="MemoryError",
             pattern=r"""
-                (?:_Array|(?<![A-Za-z]))(?<!Of\n)Memory\n?Error(?=:|\(\)|'>|"|\s?$|\n)
+                (?:_Array|(?<![A-Za-z]))MemoryError(?=:|\(\)|'>|"|\s?$|\n)
                 (?!: Unable to allocate|: std::bad)
             """,
             facts=evolve(_HOST, framework="python"),
-            refine=_unless_source_code,
+            refine=_unless_about_a_device,
         ),
         Format(
             name="enomem",
@@ -93,7 +88,8 @@ class OsBackend:
         Format(
             name="kernel-oom-killer",
             versions="Linux",
-            sample="Out of memory: Killed process 4242 (python) total-vm:9000000kB, anon-rss:8000000kB",
+            sample="Out of memory: Killed process 4242 (python) total-vm:9000000kB, anon-rss:8000000kB\n"
+            "memory: usage 8388608kB, limit 8388608kB, failcnt 1",
             keywords=["of memory: Kill", "oom-kill", "Killed process"],
             pattern=r"(?:Memory cgroup out|Out) of memory: Kill(?:ed)? process|invoked oom-killer|oom-kill:constraint"
             r"|Killed process \d+ [^\n]{0,60}?total-vm:",
@@ -102,49 +98,14 @@ class OsBackend:
             refine=_kernel,
         ),
         Format(
-            name="slurm-oom",
-            versions="Slurm",
-            sample="slurmstepd: error: Detected 1 oom_kill event in StepId=42.0.",
-            keywords=["oom-kill", "oom_kill", ": Out Of Memory", "memory limit", "OUT_OF_"],
-            pattern=r"""
-                Detected \d+ oom[-_]kill event|tasks? [\d,-]+: Out Of Memory|[Ee]xceeded (?:job|step) memory limit
-                |Job \d+ exceeded memory limit|State[:=] OUT_OF_MEMORY|OUT_OF_ME(?:\+|MORY 0:125)
-            """,
-            facts=_KILLED,
-        ),
-        Format(
-            name="container-oom",
-            versions="Kubernetes and Docker",
-            sample="Reason: OOMKilled\nExit Code: 137\nLimits:\n  memory: 4Gi",
-            keywords="OOMKilled",
-            pattern=r"OOM Killed(?![\"']?[:=] [Ff]alse)",
-            details=r"Limits:(?:(?!Requests)[\s\S]){0,200}?memory: {limit}",
-            facts=_KILLED,
-        ),
-        Format(
-            name="host-eviction",
-            versions="Kubernetes and Colab",
-            sample="The node was low on resource: memory.",
-            keywords=["resource: memory", "available RAM"],
-            pattern=r"low on resource: memory|crashed after using all available RAM",
-            facts=_KILLED,
-        ),
-        Format(
             name="ray-object-store",
             versions="Ray",
-            sample="ObjectStoreFullError: Failed to put object 1a in object store because it is full.",
+            sample="ObjectStoreFullError: Failed to put object 1a in object store because it is full. Object size "
+            "is 1073741824 bytes.",
             keywords="StoreFullError",
-            pattern=r"Object Store Full Error:",
+            pattern=r"ObjectStoreFullError:",
             details=r"Object size is {requested}",
             facts=Failure(framework="os", memory="shared"),
-        ),
-        Format(
-            name="time-limit",
-            role="lookalike",
-            sample="slurmstepd: error: *** JOB 42 ON node1 CANCELLED AT 2026-03-01T12:00:00 DUE TO TIME LIMIT ***",
-            keywords="DUE TO ",
-            pattern=r"DUE TO (?:TIME LIMIT|PREEMPTION)",
-            facts=_HOST,
         ),
         Format(
             name="ray-memory-monitor",
@@ -153,7 +114,7 @@ class OsBackend:
             keywords=["low on memory", "the memory on", "memory pressure", "s.OutOfMemory", "RayOutOfMemory"],
             pattern=r"""
                 killed due to (?:the node running low on memory|memory pressure)|More than \d+% of the memory on node
-                |ray\.exceptions\.OutOf MemoryError|RayOutOf MemoryError
+                |ray\.exceptions\.OutOfMemoryError|RayOutOfMemoryError
             """,
             facts=_KILLED,
         ),
@@ -161,9 +122,20 @@ class OsBackend:
             name="sigkill",
             versions="shells, launchers and subprocess",
             sample="train.sh: line 3: 4242 Killed python train.py",
-            keywords=["Killed", "SIGKILL", "code: -9", "code = -9", "code 137", ": killed", "已杀死", "已殺死"],
+            keywords=[
+                "Killed",
+                "SIGKILL",
+                "code: -9",
+                "code = -9",
+                "code 137",
+                ": killed",
+                "killed  ",
+                "已杀死",
+                "已殺死",
+            ],
             pattern=r"""
-                (?m:^Killed(?:: 9)?$)|line \d+: \d+ Killed|\](?:\+|\s\d+) Killed|(?m:\] Killed$)|zsh: killed
+                (?m:^Killed(?:: 9)?$)|line \d+: \d+ Killed|\](?:\+|\s\d+) Killed|(?m:\] Killed$)
+                |(?:zsh|signal): killed|\]\s(?:\+\s)?\d+ killed
                 |exit code : -9(?!\d)|SIGKILL\(-9\)|已[杀殺]死
                 |return code = -9(?!\d)|with signal SIGKILL|<Signals\.SIGKILL: 9>|Signal 9 \(SIGKILL\)
                 |exit(?:ed with)? code 137
@@ -193,14 +165,6 @@ class OsBackend:
             case "windows-commit":
                 return Advice(
                     (Remedy("paging_file", "Enlarge the Windows paging file: the commit limit was reached."),)
-                )
-            case "slurm-oom":
-                return Advice(
-                    (Remedy("job_memory", "Ask Slurm for more RAM with --mem; sacct's MaxRSS tells how much."),)
-                )
-            case "container-oom":
-                return Advice(
-                    (Remedy("job_memory", "Raise the container's limit (resources.limits.memory, --memory)."),)
                 )
             case "ray-memory-monitor":
                 return Advice((Remedy("fewer_tasks", "Run fewer Ray tasks at once, by raising num_cpus for each."),))

@@ -59,7 +59,7 @@ class XlaBackend:
         Format(
             name="tpu-compile",
             versions="libtpu",
-            sample="Ran out of memory in memory space hbm. Used 20.00G of 15.75G hbm.",
+            sample="Ran out of memory in memory space vmem. Scoped allocation with size 20.00M and limit 16.00M",
             keywords=["of memory in memory", "mem capacity", "hbm capacity"],
             pattern=r"""
                 an out of memory in memory space (?P<space>hbm|[vsc]mem|sflag|host)
@@ -98,7 +98,7 @@ class XlaBackend:
             versions="XLA",
             sample="BufferAssignment OOM Debugging.",
             keywords="OOM Debugging",
-            pattern=r"Buffer Assignment OOM Debugging",
+            pattern=r"BufferAssignment OOM Debugging",
             facts=_DEVICE,
         ),
         *bfc.FORMATS,
@@ -108,7 +108,7 @@ class XlaBackend:
             sample="jaxlib.xla_extension.XlaRuntimeError",
             keywords=["jax", "Jax", "XlaRuntime", "Unfiltered", "xla/", "JAX", "BufferAssignment"],
             pattern=r"""
-                \bjax(?:lib)?[./\\]|(?:Jax|Xla) Runtime Error|Unfiltered Stack Trace|JAX-internal|xla/python/
+                \bjax(?:lib)?[./\\]|JaxRuntimeError|XlaRuntimeError|UnfilteredStackTrace|JAX-internal|xla/python/
                 |external/xla/|op_name="jit
             """,
             facts=Failure(framework="jax"),

@@ -8,6 +8,7 @@ from memkit.causes.live_facts import LiveFacts
 from memkit.model import Cause, Failure
 from memkit.model import format_size as size
 from memkit.model._sizes import GIB, MIB
+from memkit.reading.general import GENERAL
 
 # Above the largest accelerator on sale, for messages that state no capacity.
 LARGER_THAN_ANY_DEVICE = 512 * GIB
@@ -39,8 +40,14 @@ def judge(
     failure: Failure, live_facts: LiveFacts = _NO_LIVE_FACTS, ruled_out: tuple[Cause, ...] = ()
 ) -> list[MatchedCause]:
     """Every cause that holds, the one with the cheapest sufficient cure first. There is always one."""
-    figures = Figures(failure, live_facts)
-    if failure.memory in ("host", "pinned", "shared"):
+    causes = _causes(Figures(failure, live_facts), ruled_out)
+    if failure.format == GENERAL.name:  # the roles of its figures were worked out from their neighbouring words
+        return [matched._replace(measured=False) for matched in causes]
+    return causes
+
+
+def _causes(figures: Figures, ruled_out: tuple[Cause, ...]) -> list[MatchedCause]:
+    if figures.failure.memory in ("host", "pinned", "shared"):
         return [matched for rule in (_leak, _host) if (matched := rule(figures))]
     if starved := _starved(figures):
         return [starved]
@@ -248,12 +255,21 @@ def _outside(figures: Figures) -> MatchedCause | None:
     return MatchedCause("outside_allocator", True, reason, (evidence,))
 
 
+def _stated_figures(figures: Figures) -> Iterator[str]:
+    if figures.held:
+        yield f"The pool held {size(figures.held)}."
+    if figures.request is not None and figures.free is not None:
+        yield f"It asked for {size(figures.request)} with {size(figures.free)} free."
+
+
 def _working_set(figures: Figures) -> MatchedCause:
     live, request, capacity = figures.live, figures.request, figures.capacity
     if live is None or capacity is None:
-        pool = f"The pool held {size(figures.held)}. " if figures.held else ""
-        lack = "The message lacks the figures that would rule out other causes, so the usual one is presumed."
-        return MatchedCause("working_set", False, "what the job holds at once does not fit", (pool + lack,))
+        evidence = [
+            *_stated_figures(figures),
+            "Another holder of the memory is not ruled out.",
+        ]
+        return MatchedCause("working_set", False, "what the job holds at once does not fit", (" ".join(evidence),))
     if request is None:
         return MatchedCause("working_set", False, f"live tensors took {size(live)} of the {size(capacity)} to be had")
     if figures.missing:
@@ -265,4 +281,7 @@ def _working_set(figures: Figures) -> MatchedCause:
     if figures.total and live > figures.total:
         evidence.append(_SPILLED)
     reason = f"{size(live)} of live tensors plus {size(request)} {outcome} {size(capacity)}"
+    if not live or size(request) == size(capacity):  # the sum would read as nonsense
+        gap = f"{size(figures.missing)} more than" if figures.missing else "nearly all that"
+        reason = f"it needs {size(live + request)}, {gap} it can have"
     return MatchedCause("working_set", True, reason, tuple(evidence))

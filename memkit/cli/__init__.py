@@ -12,6 +12,7 @@ from memkit.render.terminal import complain
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    _replace_closed_outputs()
     parser = argparse.ArgumentParser(prog="memkit", description="Explain out-of-memory failures and cap GPU memory.")
     parser.add_argument("--version", action="version", version=f"memkit {memkit.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -34,3 +35,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
+
+
+def _replace_closed_outputs() -> None:
+    """Python leaves ``None`` for a stream that was closed at the start. The exit status can still be of use."""
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115

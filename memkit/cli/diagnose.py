@@ -2,15 +2,16 @@
 
 import argparse
 import os
-import stat
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import IO
+from contextlib import AbstractContextManager
+from typing import IO, TYPE_CHECKING
 
 from memkit.cli.output import emit
+from memkit.model import MemkitError
 from memkit.render.terminal import complain
+
+if TYPE_CHECKING:
+    from memkit.reading.job import Job
 
 # Anything smaller is read before a bar could be seen.
 _WORTH_A_BAR = 64 << 20
@@ -24,13 +25,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     from memkit.diagnosis.api import diagnoses, new_job, report_broken_plugins
-    from memkit.reading.blocks import stream_chunks
 
     report_broken_plugins()
-    job = new_job()
-    for name in [file for given in options.files or ["-"] for file in _files(given)]:
-        with _opened(name) as stream:
-            job.read(stream_chunks(stream, name), None if name == "-" else name)
+    job, unread = new_job(), list[Exception]()
+    for name in options.files or ["-"]:
+        if name == "-":
+            _read_standard_input(job, to_the_end=options.all)
+        elif os.path.isdir(name):
+            unread += _read_folder(job, name)
+        else:
+            _read_file(job, name)
+    for problem in unread:
+        complain(f"skipped: {problem}")
     count = len(job.failures())
     for position, diagnosis in enumerate(diagnoses(job)):
         if position and not options.json:
@@ -40,29 +46,51 @@ def execute(options: argparse.Namespace) -> int:
             break
     if not count:
         complain(f"no out-of-memory failure found. {job.warnings() or ''}".strip())
-    elif count > 1 and not options.all:
+        return 2 if unread else 1
+    if count > 1 and not options.all:
         complain(f"this is the first of {count} distinct failures; --all explains each.")
-    return 0 if count else 1
+    return 0
 
 
-def _files(name: str) -> list[str]:
-    if name != "-" and stat.S_ISDIR(os.stat(name).st_mode):
-        return sorted(str(path) for path in Path(name).rglob("*") if path.is_file())
-    return [name]
+def _read_standard_input(job: "Job", *, to_the_end: bool) -> None:
+    from memkit.reading.following import until_failure
+    from memkit.reading.streams import logs_in
+
+    if sys.stdin is None:
+        raise MemkitError("standard input is closed: name a log file.")
+    if sys.stdin.isatty():
+        complain("paste the error, then press Ctrl-D (on Windows, Ctrl-Z and Enter).")
+    # Unbuffered, so that each line is seen as it arrives, and so that Python can exit while a read is waiting.
+    stream = getattr(sys.stdin.buffer, "raw", sys.stdin.buffer)
+    may_never_end = not (to_the_end or stream.seekable() or stream.isatty())
+    for name, chunks in logs_in(stream, None):
+        job.read(until_failure(chunks, lambda: job.has_failed) if may_never_end else chunks, name)
 
 
-@contextmanager
-def _opened(name: str) -> Iterator[IO[bytes]]:
-    if name == "-":
-        if sys.stdin.isatty():
-            complain("paste the error, then press Ctrl-D (on Windows, Ctrl-Z and Enter).")
-        yield sys.stdin.buffer
-    elif sys.stderr.isatty() and os.path.getsize(name) > _WORTH_A_BAR:
-        import rich.console
-        import rich.progress
+def _read_folder(job: "Job", folder: str) -> list[Exception]:
+    """Read what can be read, and return the problems with the rest."""
+    from memkit.reading.folders import logs_under
 
-        with rich.progress.open(name, "rb", console=rich.console.Console(stderr=True), transient=True) as stream:
-            yield stream
-    else:
-        with open(name, "rb") as stream:
-            yield stream
+    problems: list[Exception] = []
+    for path in logs_under(folder, problems.append):
+        try:
+            _read_file(job, path)
+        except (OSError, MemkitError) as problem:
+            problems.append(problem)
+    return problems
+
+
+def _read_file(job: "Job", path: str) -> None:
+    from memkit.diagnosis.api import read_stream
+
+    with _opened(path) as stream:
+        read_stream(job, stream, path)
+
+
+def _opened(path: str) -> AbstractContextManager[IO[bytes]]:
+    if not sys.stderr.isatty() or os.path.getsize(path) <= _WORTH_A_BAR:
+        return open(path, "rb")
+    import rich.console
+    import rich.progress
+
+    return rich.progress.open(path, "rb", console=rich.console.Console(stderr=True), transient=True)

@@ -14,6 +14,7 @@ from memkit.model import Diagnosis
 from memkit.plugins._registry import describe, registry, warn
 from memkit.reading import exceptions
 from memkit.reading.blocks import text_chunks
+from memkit.reading.grouping import had_room
 from memkit.reading.job import Job
 from memkit.reading.streams import logs_in
 
@@ -21,6 +22,9 @@ Text: TypeAlias = "str | os.PathLike[str] | IO[Any]"
 
 NOTE_HEADING = "memkit's diagnosis:"
 """Marks a diagnosis that was added to an exception as a note."""
+
+CARRIED = "_memkit_diagnosis"
+"""The attribute in which an error from another process carries the diagnosis that was made there."""
 
 _LONGEST_PATH = 4096
 _LAST_ERROR: Any = ...  # not None, which is more likely a caller's mistake
@@ -62,7 +66,7 @@ def is_oom(exc: BaseException) -> bool:
     if not issubclass(type(exc), BaseException):
         raise TypeError(f"is_oom takes an exception, not {type(exc).__name__}; for text, use memkit.diagnose")
     with _warning_instead("could not read this exception"):
-        return exceptions.find(exc) is not None
+        return _carried(exc) is not None or exceptions.find(exc) is not None
     return issubclass(type(exc), MemoryError)
 
 
@@ -133,6 +137,8 @@ def _diagnose_last_error() -> Diagnosis | None:
 def _diagnose_exception(error: BaseException) -> Diagnosis | None:
     with _warning_instead("could not diagnose this exception"):
         report_broken_plugins()
+        if carried := _carried(error):
+            return carried
         found = exceptions.find(error)
         if found is None:
             return None
@@ -143,8 +149,15 @@ def _diagnose_exception(error: BaseException) -> Diagnosis | None:
                 from memkit.diagnosis.evidence import gather
 
                 failure, live_facts = gather(error, link, failure)
+        if had_room(failure):
+            return None
         return explain(failure, logged.backends, live_facts, context=logged.context)
     return None
+
+
+def _carried(error: BaseException) -> Diagnosis | None:
+    attached = (exceptions.attribute(link, CARRIED) for link in exceptions.chain(error, contexts=False))
+    return next((diagnosis for diagnosis in attached if type(diagnosis) is Diagnosis), None)
 
 
 @contextmanager

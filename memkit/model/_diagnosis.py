@@ -7,7 +7,7 @@ from attrs import field, frozen
 
 from memkit.model._failure import Allocator, Failure, Tensor
 from memkit.model._sizes import format_size
-from memkit.model._text import bar, page, wrapped
+from memkit.model._text import bar, page, ranges, wrapped
 from memkit.model._value import Value
 
 Cause: TypeAlias = Literal[
@@ -133,7 +133,7 @@ class Diagnosis(Value):
         rows: dict[str, list[object]] = {
             "requested": [size, failure.tensor, size and pool.name and f"from {pool.name}"],
             "where": [*programs, failure.phase, failure.location, failure.operation and f"in {failure.operation}"],
-            "ranks": list(map(str, failure.ranks)),
+            "ranks": [*ranges(failure.ranks)],
             "log": [self.origin, printed] if self.origin and (self.origin.file or printed) else [],
         }
         if device and device.total_bytes and device.free_bytes is not None and pool.allocated_bytes is not None:

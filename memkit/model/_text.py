@@ -1,7 +1,8 @@
 """Pieces of the plain-text form of the values."""
 
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 
 from memkit.model._sizes import format_size
 
@@ -25,6 +26,13 @@ def wrapped(text: str, lead: str = "  ") -> list[str]:
     return textwrap.wrap(
         text, WIDTH, initial_indent=lead, subsequent_indent=hang, break_long_words=False, break_on_hyphens=False
     )
+
+
+def ranges(numbers: Iterable[int]) -> Iterator[str]:
+    """Each run of consecutive numbers, such as ``"0-511"``."""
+    for _, run in groupby(enumerate(sorted(numbers)), key=lambda pair: pair[1] - pair[0]):
+        first, *others = (number for _, number in run)
+        yield f"{first}-{others[-1]}" if others else str(first)
 
 
 def bar(total: int, parts: Sequence[tuple[str, str, int | None]]) -> str:

@@ -10,7 +10,7 @@ from attrs import evolve, field, frozen
 
 from memkit.model import Allocator, Device, Failure, Tensor, parse_size
 
-Role: TypeAlias = Literal["error", "detail", "attempt", "warning", "aftermath", "lookalike", "signature"]
+Role: TypeAlias = Literal["error", "detail", "attempt", "warning", "aftermath", "lookalike", "signature", "context"]
 
 _NUMBER = r"(?<![\d.])(?:\d{1,3}(?:[, ]\d{3}){1,6}(?!\d)|\d{1,22}(?:\.\d{0,6})?)"
 _SIZE = _NUMBER + r"(?:\s?(?:[KMGTPE]i?B|kB|[Bb]ytes?|B(?![a-z]))|[KMGT]i?(?![A-Za-z])|(?<=\.\d\d)[KMGT])?"

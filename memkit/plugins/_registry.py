@@ -21,7 +21,9 @@ from memkit.plugins._helpers import imported, is_library_file
 T = TypeVar("T")
 
 _GROUP = "memkit.backends"
-_BUILT_IN = ("cuda", "xla", "cupy", "onnxruntime", "vllm", "numpy", "os")
+_SERVERS = ("vllm", "sglang", "tgi", "llama_cpp", "ollama", "triton_server")
+_PROGRAMS = (*_SERVERS, "mlx", "paddle", "xgboost", "faiss", "tflite")
+_BUILT_IN = ("cuda", "xla", "cupy", "onnxruntime", "numpy", "os", "schedulers", *_PROGRAMS)
 
 
 class Registry:

@@ -48,7 +48,8 @@ class Line(NamedTuple):
     width: int
     """Its length on the screen, prefix included."""
     stamped: bool
-    indented: bool
+    indent: int
+    """The spaces before its text, prefix aside."""
     ends_a_word: bool
     rank: int | None
     writer: str | None
@@ -106,7 +107,7 @@ def _unmarked(match: re.Match[str]) -> str:
 
 def _without_prefix(text: str, number: int, time: str | None, owned: bool, after_stamp: bool) -> Line:
     width, text = len(text), text.rstrip(" \t│┃║")
-    indented, ends_a_word = text.startswith((" ", "\t")), len(text) < width
+    ends_a_word = len(text) < width
     rank = writer = None
     stamped, level, commented = False, "", False
     prefix = _PREFIX.match(text)
@@ -125,6 +126,7 @@ def _without_prefix(text: str, number: int, time: str | None, owned: bool, after
             time = f"{prefix['day']:0>4} {prefix['clock']}"
     if rank is None and "[rank" in text and (late := _LATE_RANK.search(text)):
         writer = rank = late[1]
+    indent = len(text) - len(text.lstrip())
     text = text.replace("`", "")
     if "**" in text and not _OCCUPANCY_MAP.search(text):
         text = text.replace("**", "")
@@ -135,7 +137,7 @@ def _without_prefix(text: str, number: int, time: str | None, owned: bool, after
         number,
         width,
         stamped,
-        indented,
+        indent,
         ends_a_word,
         int(rank) if rank else None,
         writer,

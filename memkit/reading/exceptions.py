@@ -23,6 +23,12 @@ def _own(error: BaseException, name: str) -> object:
     return BaseException.__dict__[name].__get__(error)
 
 
+def attribute(error: BaseException, name: str) -> object:
+    """What was set on the exception itself, without running any code of its class."""
+    attributes = _own(error, "__dict__")
+    return attributes.get(name) if isinstance(attributes, dict) else None
+
+
 def chain(error: BaseException, *, contexts: bool = True) -> Iterator[BaseException]:
     """The exception, the members of its group, its cause and its context, each once."""
     seen: set[int] = set()

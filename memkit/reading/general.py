@@ -17,7 +17,7 @@ _KIND = rf"""(?:(?:
 ){_JOIN}){{0,3}}"""
 _MEMORY = r"(?:memory|mem(?![a-z])|v?ram(?![a-z])|hbm)"
 _WORDS = r"(?:[\w'.()-]{1,30}\s){0,5}"
-_SIZE = r"\d[\d.,]{0,24} (?:[KMGTPE]i?B?|bytes?|B)(?![a-z])"
+_SIZE = r"\d[\d.,]{0,24} (?:[KMGTPE]i?B|bytes?|[KMGTB](?![a-z]))"
 _CANNOT = r"(?:fail(?:ed|ure|s)?|unable|not able|can(?: not|'?t)|could(?: not|n'?t)|error)(?: (?:to|in|while|when))?"
 
 # These say by themselves that something failed.
@@ -29,6 +29,7 @@ _FAILED = rf"""
     |(?:[mc]|re)alloc\w{{0,10}}(?:\([^()\n]{{0,60}}\))?:? {_WORDS}fail
     |alloc(?:ation)? {_WORDS}fail(?=[^\n]{{0,100}}?(?:{_MEMORY}|{_SIZE}))
     |alloc(?:ation|ating)? (?:of )?{_SIZE} {_WORDS}fail
+    |{_MEMORY}[^\n]{{0,40}}?(?:could |can)not be allocated
     |tried to (?:allocate|use) more {_KIND}{_MEMORY}
     |无法分配[^\n]{{0,30}}?[内显]存|[内显]存分配失败
 """
@@ -40,13 +41,16 @@ _EXHAUSTED = rf"""
     |{_MEMORY}{_JOIN}(?:pool |arena )?(?:is |was |has been )?(?:exhausted|exceeded|full\b|insufficient|not enough)
     |exhausted {_KIND}{_MEMORY}
     |{_MEMORY}{_JOIN}(?:usage )?(?:limit|quota|budget){_JOIN}{_WORDS}(?:exceeded|reached)
-    |(?:exceed|reach)(?:s|e[ds]|ing)? {_WORDS}{_MEMORY} (?:usage |hard )?(?:limit|quota|budget|capacity)
+    |(?:(?:exceed|reach)(?:s|e[ds]|ing)?|gone over|running beyond) {_WORDS}
+    {_MEMORY} (?:usage |hard )?(?:limit|quota|budget|capacity)
     |(?:exceed(?:s|ed)?|(?:larger|greater|more) than) {_KIND}(?:allowed |maximum )?{_MEMORY}
+    |{_MEMORY}[^\n]{{0,80}}?(?:less|smaller) than (?:the )?(?:requested|required|desired|needed)
     |more {_KIND}{_MEMORY} (?:\([^()\n]{{0,30}}\) )?than (?:is |was )?(?:currently )?(?:available|allowed|free)
     |(?:not|n't|too (?:large|big) to) fit (?:in|into|on) {_KIND}(?:{_MEMORY}|gpu)|too (?:large|big) for {_KIND}{_MEMORY}
     |(?:tried|trying|attempt(?:ed|ing)) to allocate (?={_SIZE})
     |(?<![a-z])oom(?:{_JOIN}kill(?:ed|er)?)?(?![\w-])|(?<![a-z])MemoryError|bad_alloc|\benomem\b
-    |[内显]存(?:不足|溢出|耗尽)|記憶體不足|メモリ不足|メモリが(?:足り|不足)|메모리가? 부족|(?:недостаточно|не хватает) памяти
+    |[内显]存(?:不足|溢出|耗尽)|記憶體不足|メモリ不足|メモリが(?:足り|不足)|메모리가? 부족
+    |(?:недостаточно|не хватает) памяти
     |nicht gen(?:ug|ügend) \w{{0,8}}speicher|m[eéó]+m[oó]i?r[ei]a? insuff?i[sc]\w{{3,5}}
 """
 
@@ -65,7 +69,8 @@ GENERAL = Format(
 )
 
 _IS_AN_ERROR = r"""(?i)
-    error|exception|fatal|panic|abort|crash|fail|kill|terminat|\bdied|\berr\b|what\(\)|(?:^|\s|\[)[EF](?:\d{4}\b|\s|\])
+    error|exception|fatal|panic|abort|crash|fail|kill|terminat|\bdied|\berr\b|what\(\)|exhausted|reason:
+    |(?:^|\s|\[)[EF](?:\d{4}\b|\s|\])
     |错误|报错|失败|エラー|오류|ошибка|fehler|erreur|\berro\b
 """
 _ENDS_THE_JOB = r"(?i)abort|exiting|exited|killed|terminat|fatal|crash|giving up|\bfailed"
@@ -73,11 +78,13 @@ _IS_A_WARNING = r"(?i)warn|\b(?:info|debug|note|notice)\b|(?:^|\s|\[)[IW](?:\d{4
 _GOES_ON = r"(?i)retry|skipping|continuing|ignor|not\sa\sfailure|fall(?:ing|s)?\s?back|reducing|disabling|instead"
 # What may stand around a phrase that is a message by itself, as in "sort: out of memory while merging".
 _OPENS_A_CLAUSE = r"(?i)(?:^|[:\]\"(]|\s-)\s?(?:(?:there\sis|[cgtnx]pu|cuda|hip|device|host|system)\s)?$"
-_CLOSES_A_CLAUSE = r"(?i)(?:\s?error)?(?:$|[.!:;,)\"。]|\s?\(|\s(?:while|when|in|on|at|for|to|during|\w+ing|available)\b)"
+_CLOSES_A_CLAUSE = r"""(?i)
+    (?:\s?error)?(?:$|[.!:;,)"。]|\s?\(|\s(?:while|when|in|on|at|for|to|during|\w+ing|available)\b)
+"""
 # An allocation can fail for other reasons, and other things than memory can be allocated.
 _ANOTHER_REASON = r"""(?i)
     invalid\s(?:arg|val|dev)|illegal|not\s(?:supported|permitted)|permission|driver\sversion|initiali[sz]ation\serror
-    |no\sCUDA-capable|\bbusy|static\sTLS|write\+execute|device-side|too\smany\sopen|\bdisk\b|alloc\w*\s0(?:\sbytes|\.?\s|$)
+    |no\sCUDA-capable|\bbusy|static\sTLS|write\+execute|device-side|too\smany\sopen|\bdisk\b|alloc\w*\s0\.?(?:\s|$)
     |hardware\slimit|per\sblock
 """
 

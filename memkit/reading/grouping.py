@@ -21,6 +21,8 @@ _INTERLEAVED = 16
 # Allocators round a request up to 256 or 512 bytes, and messages round it to three digits.
 _ROUNDING_BYTES = 512
 _ROUNDING = 0.01
+# cuDNN and cuBLAS take a few hundred MiB as they start.
+_ROOM_FOR_ANY_LIBRARY = 1 << 30
 _TRACEBACK = re.compile(r'Traceback \(most|\.py", line \d')
 
 
@@ -206,7 +208,17 @@ def _is_explained(failure: Failure, lookalike: Message) -> bool:
     return failure.memory == lookalike.failure.memory and (failure.outside_allocator or not failure.certain)
 
 
+def had_room(failure: Failure) -> bool:
+    """Whether a library failed to start on a card that its figures show to be mostly empty, and so not for memory."""
+    device, pool = failure.device or Device(), failure.allocator or Allocator()
+    if failure.certain or not failure.outside_allocator or pool.limit_kind:
+        return False
+    return (device.free_bytes or 0) > max((device.total_bytes or 0) / 2, _ROOM_FOR_ANY_LIBRARY)
+
+
 def _unless_explained(group: MessageGroup) -> Iterator[MessageGroup]:
     failure = group.failure
+    if had_room(failure):
+        return
     if not group.explained_away or (failure.certain and not failure.outside_allocator):
         yield group

@@ -86,13 +86,14 @@ class _Reader:
         self._squeezed = passage.text.replace(" ", "").replace("\n", "")
         self._is_lower_cased = passage.text.islower()
         self._signatures = signatures
+        self._taken: set[int] = set()
+        """The numbers of the lines that hold a message already."""
 
     def read(self, formats: list[tuple[str, Format]]) -> list[Message]:
         found = list(self._by_formats(formats))
         if any(one.format.role == "error" and one.failure.certain and not one.survived for one in found):
             return found
-        taken = {message.line.number for message in found}
-        return [*found, *self._by_parts(taken)]
+        return [*found, *self._by_parts()]
 
     def _by_formats(self, formats: list[tuple[str, Format]]) -> Iterator[Message]:
         covered = last_error = 0
@@ -102,20 +103,23 @@ class _Reader:
             with guarded(match.backend, f"read its format {match.format.name!r}"):
                 if message := self._message(match, self._excerpt(match, last_error)):
                     covered = match.end
+                    self._taken.update(range(message.line.number, self._passage.line_at(match.end - 1).number + 1))
                     last_error = match.end if match.format.role == "error" else last_error
                     yield message
 
-    def _by_parts(self, taken: set[int]) -> Iterator[Message]:
-        """The general reader's messages, on the lines that are not ``taken``."""
+    def _by_parts(self) -> Iterator[Message]:
+        """The general reader's messages."""
         last_error = 0
         for phrase in general.phrases(self._text):
             spot = self._passage.spot(*phrase.span())
-            if spot.line.number in taken:
+            if spot.line.number in self._taken:
                 continue
             bare = Failure(message=spot.lead + spot.text + spot.rest, format=general.GENERAL.name)
             failure = with_stated_facts(bare, spot.lead, self._passage.lines_from(phrase.start(), _MESSAGE_LINES))
-            if verdict := general.verdict(phrase, spot, failure):
-                taken.add(spot.line.number)
+            verdict = general.verdict(phrase, spot, failure)
+            is_an_echo = verdict == "warning" and spot.line.number - 1 in self._taken
+            if verdict and not is_an_echo:
+                self._taken.add(spot.line.number)
                 match = _Match(*phrase.span(), phrase.end() + _MESSAGE_SPAN, {}, general.GENERAL, "")
                 failure = _with_tensors_size(evolve(failure, framework=self._signed_by(match)))
                 message = self._placed(failure, match, self._excerpt(match, last_error), spot)
@@ -146,20 +150,23 @@ class _Reader:
         form, spot = match.format, self._passage.spot(match.start, match.end)
         quoted = spot.text[:_MESSAGE_KEPT].replace("\n", " ").strip()
         stated = with_fields(form.facts, match.fields, quoted, form.name)
-        if form.role in FAILURE_ROLES and not _has_figures(stated) and is_mention(spot, is_error=form.role == "error"):
+        is_error = form.role == "error"
+        if form.role in FAILURE_ROLES and is_mention(spot, has_figures=_has_figures(stated), is_error=is_error):
             return None
         stated = evolve(stated, framework=stated.framework or self._signed_by(match))
         failure = expect(form.refine(stated, excerpt), Failure | None) if form.refine else stated
         if failure is None:
             return None
-        if form.role == "error" and failure.certain and not _has_figures(failure):
+        if is_error and failure.certain and not _has_figures(failure):
             # The program that passed the message on may have stated them in words of its own.
             failure = with_stated_facts(failure, spot.lead, self._passage.lines_from(match.start, _MESSAGE_LINES))
         return self._placed(_with_tensors_size(failure), match, excerpt, spot)
 
     def _placed(self, failure: Failure, match: _Match, excerpt: Excerpt, spot: Spot) -> Message:
         frame = _user_frame(excerpt.traceback) if match.format.role == "error" else None
-        context = excerpt.before[-_CONTEXT_BEFORE:] + excerpt.text[:_CONTEXT_AFTER]
+        # The attempts that follow one are part of the same back-off.
+        end = len(self._text) if match.format.role == "attempt" else match.limit
+        context = excerpt.before[-_CONTEXT_BEFORE:] + self._text[match.start : min(end, match.start + _CONTEXT_AFTER)]
         return Message(failure, match.format, match.backend, spot.line, frame, self._survived(match, spot), context)
 
     @cached_property

@@ -52,9 +52,12 @@ _HEDGE = r"""(?i)\b(?:
     if|unless|whether|in\scase|avoid\w*|prevent\w*|risks?|without|against|instead\sof|rather\sthan|otherwise|such\sas|e\.g
     |(?:may|might|can|could|would|will|should|to)\s(?:\w+\s){0,2}
     (?:be|cause|lead|result|run|get|go|hit|see|raise|throw|trigger|fail|end|encounter|experience|face|have|crash)
-    |when\s(?:you|we|an?|the|it|there)|(?:causes|leads\sto|results\sin|raises|throws|reduces|fixes)
+    |when\s(?:you|we|an?|the|it|there)
     |handl(?:e|es|ing)|catch(?:es|ing)?|fix|solve|simulat\w+|(?:check|watch|test|monitor)\w*\sfor|retry\w*\son
-    )\b[^.!?:]{0,80}$|\b(?:no|not|never|0|zero|possible|potential)\s(?:an?\s|any\s|been\s)?$"""
+    )\b[^.!?:]{0,80}$
+    |\b(?:no|never|zero|possible|potential|(?:is|was|are|were|has|have)\s?n[o']t|not(?=\san?\s))\s(?:an?\s|any\s|been\s)?$
+"""
+_GENERAL_TRUTH = r"(?i)\b(?:causes|leads\sto|results\sin|raises|throws|reduces|fixes)\b[^.!?:]{0,80}$"
 _DEFINITION = r"""(?i)
     [\w'"]*\s(?:errors?\s|exceptions?\s)?(?:means|indicates|are|can|may|(?:is|gets)\s(?:raised|thrown|an?\s)|happens|occurs\s)
     |:?\s(?:if|raised\s(?:if|when))\s|[^.!:]*\?$
@@ -63,10 +66,15 @@ _DEFINITION = r"""(?i)
 _UNFINISHED = r"\b(?:an?|the|is|was|be|of|to|in|into|or|and|with|avoid|prevent|cause|gets?|raises?|you|we|it|not)$"
 
 
-def is_mention(spot: Spot, *, is_error: bool = True) -> bool:
-    """Whether words for a failure stand in code, a name, a metric, a test's result or, if an error's, in advice."""
+def is_mention(spot: Spot, *, has_figures: bool = False, is_error: bool = True) -> bool:
+    """Whether words for a failure stand in code, a name, a metric, a test's result or, if an error's, in advice.
+
+    A known message that ``has_figures`` is a real one, wherever it is quoted.
+    """
     if _finds(_TEST_RESULT, spot.lead + spot.text + spot.rest):
         return True
+    if has_figures:
+        return False
     if _is_part_of_a_name(spot) or _is_quoted_by_another_error(spot) or _is_code(spot) or _counts_none(spot):
         return True
     return is_error and _is_advice(spot)
@@ -74,7 +82,7 @@ def is_mention(spot: Spot, *, is_error: bool = True) -> bool:
 
 def raised_as(spot: Spot) -> str | None:
     """The exception whose message the words are part of."""
-    names = compiled(_EXCEPTION).findall(spot.lead + spot.text[:120] + spot.rest[:1])
+    names = compiled(_EXCEPTION).findall(spot.lead + spot.text[:120] + spot.rest.partition(" ")[0])
     return str(names[-1]) if names else None
 
 
@@ -105,7 +113,7 @@ def _counts_none(spot: Spot) -> bool:
 
 def _is_code(spot: Spot) -> bool:
     line, exception = spot.lead + spot.text + spot.rest, raised_as(spot)
-    if _starts(_STRING, line) and (spot.line.indented or line.endswith(",")):
+    if _starts(_STRING, line) and (spot.line.indent > 1 or line.endswith(",")):
         return exception is None  # with one, it is a traceback in a notebook's file
     is_inside_a_call = _starts(_CALL, line) and spot.lead.count("(") > spot.lead.count(")")
     if not (is_inside_a_call or _starts(_STATEMENT, line)):
@@ -117,4 +125,6 @@ def _is_code(spot: Spot) -> bool:
 def _is_advice(spot: Spot) -> bool:
     lead = f"{spot.previous} {spot.lead}" if _finds(_UNFINISHED, spot.previous) else spot.lead
     sentence = re.split(r"[.!?]\s", lead)[-1]
+    if _finds(_GENERAL_TRUTH, sentence) and not raised_as(spot):
+        return True
     return _starts(_CONDITION, sentence) or _finds(_HEDGE, sentence) or _starts(_DEFINITION, spot.rest)

@@ -48,6 +48,9 @@ class Passage:
     def _index(self, offset: int) -> int:
         return bisect_right(self._starts, offset) - 1
 
+    def line_at(self, offset: int) -> Line:
+        return self._lines[self._index(offset)]
+
     def spot(self, start: int, end: int) -> Spot:
         first, last = self._index(start), self._index(max(start, end - 1))
         lead = self.text[max(self._starts[first], start - _SURROUNDINGS) : start]
@@ -79,7 +82,7 @@ def _continues(last: Line, line: Line, vocabulary: str) -> bool:
     closers = len(line.text) - len(line.text.rstrip('"}'))  # of the JSON around it, which was never on the screen
     if last.ends_a_word or last.width < max(line.width - closers - 1, _NARROWEST_TERMINAL):
         return False
-    if line.stamped or (line.indented and not last.indented):
+    if line.stamped or line.indent > last.indent:
         return False
     if _STARTS_A_LINE.match(line.text):
         return last.text[-_FOLD_LETTERS:] + line.text[:_FOLD_LETTERS] in vocabulary

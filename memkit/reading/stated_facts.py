@@ -9,23 +9,25 @@ from memkit.model import Allocator, Device, Failure, Tensor, format_size, parse_
 from memkit.plugins._formats import compiled
 
 _QUANTITY = r"""(?i)
-    (?<![\d.,_/-])(?<!0x)(?P<number>\d{1,3}(?:,\d{3}){1,6}(?!\d)|\d{1,22}(?:\.\d{1,12})?)
+    (?<![\d.,_/-])(?<!0x)(?P<number>\d{1,3}(?:[,\s]\d{3}){1,6}(?!\d)|\d{1,22}(?:\.\d{1,12})?)
     (?:\s?(?P<unit>[KMGTPE]i?B(?:ytes?)?|[KMGT]i?|bytes?|B|字节))?(?![a-z\d%/]|\.\d)
 """
 # The words that give a size its role.
 _ROLES = r"""(?i)
     (?P<allocated>(?<!to\s)(?<!be\s)allocated|已分配|已经分配)
-    |(?P<requested>alloc(?!ator)|request|requir|need|want|asked|to\s(?:reserve|m?map|commit)|分配|需要|申请|割り当て|выделить)
+    |(?P<requested>alloc(?!ator|ations)|request|requir|need|want|asked|to\s(?:reserve|m?map|commit)|分配|需要|申请|割り当て|выделить)
     |(?P<free>free|avail|remain|left|only|可用|空闲|剩余|空き|свободно)
     |(?P<total>total|capacity|总容量|总计)
     |(?P<reserved>reserved|保留)
     |(?P<limit>limit|max(?:imum)?\b|allowed|budget|quota|上限)
 """
-_BEFORE_A_LATER_ROLE = r"(?i)\)?\s?(?:of\s)?(?:(?:\w+\s)?(?:memory|v?ram)\s)?(?:(?:is|was|are|were|has|been|already)\s)*"
-_STARTS_THE_NEXT = r"(?i)\w*(?:\s(?:\w+\s)?memory)?(?:\s(?:of|is))?\s?[:=(]?\s?\d"
+_BEFORE_A_LATER_ROLE = r"(?i)\)?\s?(?:of\s)?(?:(?:\w+\s)?(?:memory|v?ram)\s)?(?:(?:is|was|are|has|been|already)\s)*"
+_STARTS_THE_NEXT = r"(?i)\w*(?:\s(?:\w+\s)?memory)?(?:\s(?:of|is))?\s?(?P<sign>[:=(])?\s?\d"
 _SIZE_OF_A_BUFFER = r"(?i)(?<!batch.)(?<!block.)(?<!page.)(?:size|bytes)(?:\sof)?\W{1,3}$"
-_JUST_BEFORE_A_BARE_NUMBER = r"(?i)(?:bytes|size|requested|required|needed|available|free|limit|memory|alloc\w*)(?:\sof)?\W{1,3}$"
-_COUNTS_SOMETHING_ELSE = r"(?i)\s?(?:x\s?\d|(?:\w+\s)?(?:token|block|element|page|item|row|object|slot|entr|sample|thread))"
+_JUST_BEFORE_A_BARE_NUMBER = r"""(?i)
+    (?:bytes|size|requested|required|needed|available|free|limit|memory|alloc\w*)(?:\sof)?\W{1,3}$
+"""
+_COUNTS_SOMETHING_ELSE = r"(?i)\s?(?:x\s?\d|(?:\w+\s)?(?:token|block|element|page|item|row|object|slot|entr|sample))"
 # A smaller number without a unit is more likely an error code or a count.
 _SMALLEST_BARE_SIZE = 1024
 _FARTHEST_ROLE = 60
@@ -34,23 +36,25 @@ _MEMORIES = r"""(?i)
     (?P<pinned>pinned|page-locked|(?:cuda|hip|cuMem)(?:HostAlloc|MallocHost|HostMalloc))
     |(?P<shared>/dev/shm|\bshm\b|shared\smemory)
     |(?P<device>gpu|cuda|cuMem|vram|\bhip|rocm|vulkan|\bvk|metal|\bmps\b|hbm|\b[tnx]pu|opencl|\bcl_|directml|d3d|tensorrt
-    |device[\s_]?mem|on\sdevice|video\smem|graphics|显存)
+    |\brmm\b|device[\s_]?mem|on\sdevice|video\smem|graphics|显存)
     |(?P<host>host[\s_]?(?:mem|alloc)|on\s(?:the\s)?host|(?:system|physical|virtual|main)\smem|\bram\b|\bcpu|heap|java|jvm
     |\b(?:[mc]|re)alloc\b|mmap|\bfork|cgroup|container|enomem|errno\W{1,2}12|os\serror\s12|vector\sof\ssize|runtime:\s|kill
     |cannot\sallocate\smemory\b(?!\s\w)|bad_alloc|(?<![a-z])MemoryError)
 """
 _DEVICE_KINDS = r"(?i)\b(?P<kind>[tnx]pu|mps)|(?P<mps>metal)|(?P<gpu>gpu|cuda|vram|\bhip|rocm|vulkan|显存)"
-_DEVICE_INDEX = r"(?i)\b(?:(?:[gtnx]pu|device|dev|card)(?:[\s_]id)?[\s:#=]{0,2}|cuda:?)(\d{1,2})(?![\w%]|\.\d|\s?[KMGT]i?B)"
+_DEVICE_INDEX = r"""(?i)
+    \b(?:(?:[gtnx]pu|device|dev|card)(?:[\s_]id)?[\s:#=]{0,2}|cuda:?)(\d{1,2})(?![\w%]|\.\d|\s?[KMGT]i?B)
+"""
 _SHAPE = r"(?i)shape\W{0,3}[\[(](\d{1,12}(?:\s?[,x]\s?\d{1,12}){0,15}),?[\])]"
 _DTYPE = r"\b(?:b?float(?:16|32|64)|u?int(?:8|16|32|64))\b"
 
 
 def with_stated_facts(failure: Failure, lead: str, lines: Sequence[str]) -> Failure:
-    """Add what a message states to a failure without figures. ``lines`` begin at its words, and ``lead`` before them."""
+    """Add what a message states to a failure without figures. ``lead`` is what stands before the first line."""
     text = lead + "\n".join(_of_one_message(lines))
     sizes = dict(reversed(list(_sizes(text))))  # the first of each role counts
     memory = failure.memory or _memory(text)
-    requested = sizes.get("requested", sizes.get("buffer"))
+    requested = sizes.get("requested") or sizes.get("buffer")  # 0 is what is left of a size that was rounded down
     failure = evolve(failure, memory=memory, requested_bytes=requested, tensor=failure.tensor or _tensor(text))  # type: ignore[arg-type]
     if memory in ("host", "pinned", "shared"):
         notes = (f"{format_size(sizes['free'])} was available.",) if "free" in sizes else ()
@@ -83,7 +87,7 @@ def _sizes(text: str) -> Iterator[tuple[str, int]]:
 
 
 def _in_bytes(quantity: re.Match[str], before: str, after: str) -> int | None:
-    number, unit = quantity["number"].replace(",", ""), quantity["unit"]
+    number, unit = re.sub(r"[,\s]", "", quantity["number"]), quantity["unit"]
     if unit and unit[0].upper() in "KMGTPE":
         return parse_size(number + unit[0])
     if unit:
@@ -94,12 +98,13 @@ def _in_bytes(quantity: re.Match[str], before: str, after: str) -> int | None:
 
 
 def _role(before: str, after: str) -> str | None:
-    """A word right after a size gives its role, unless it introduces the next size. Otherwise the last before it does."""
+    """The word right after a size, unless that introduces the next size, and otherwise the last one before it."""
     roles = compiled(_ROLES)
     earlier = [word.lastgroup for word in roles.finditer(before)]
     filler = compiled(_BEFORE_A_LATER_ROLE).match(after)
     later = roles.match(after, filler.end() if filler else 0)
-    if later and not (earlier and compiled(_STARTS_THE_NEXT).match(after, later.end())):
+    next_size = compiled(_STARTS_THE_NEXT).match(after, later.end()) if later else None
+    if later and not (next_size and (earlier or next_size["sign"])):
         return later.lastgroup
     if "limit" in earlier[-2:]:  # as in "maximum allocation size"
         return "limit"

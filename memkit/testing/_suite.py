@@ -32,9 +32,10 @@ from memkit.plugins import (
     Role,
     SplitsBatches,
 )
-from memkit.plugins._formats import FACTS
+from memkit.plugins._formats import FACTS, compiled
 from memkit.plugins._registry import Registry, capable
-from memkit.reading.matching import Message, find_messages
+from memkit.reading.general import GENERAL
+from memkit.reading.matching import FAILURE_ROLES, Message, find_messages
 
 _ORDINARY_TEXT = (
     "epoch 3 step 1200 loss=0.52 memory: 11023 MiB allocated on device 0",
@@ -42,7 +43,6 @@ _ORDINARY_TEXT = (
     "OSError: [Errno 28] No space left on device",
     "Error: the connection failed; see the documentation on zoom and Bloom filters",
 )
-_FAILURE_ROLES = ("error", "detail", "attempt")
 _NO_GPU = 77
 _PRELUDE = """
 import pkgutil, sys, memkit
@@ -118,7 +118,8 @@ class BackendSuite:
     def _read(self, text: str) -> list[Message]:
         backend = self._load(ReadsMessages)
         with _no_backend_failures():
-            return list(find_messages([text], [(backend.name, form) for form in backend.formats]))
+            found = find_messages([text], [(backend.name, form) for form in backend.formats])
+            return [message for message in found if message.format is not GENERAL]
 
     def test_meets_the_contract(self) -> None:
         backend = self._load()
@@ -149,6 +150,12 @@ class BackendSuite:
             has_keyword = any(keyword in form.sample for keyword in form.keywords)
             _require(has_keyword, f"Give {form.name!r} a keyword that is in its sample, letter for letter.")
 
+    def test_its_samples_show_their_details(self) -> None:
+        """Details may differ from version to version, so one sample cannot be asked to show them all."""
+        for form in self._messages():
+            is_shown = not form.details or any(compiled(detail).search(form.sample) for detail in form.details)
+            _require(is_shown, f"No detail of {form.name!r} matches its sample. Mend them, or lengthen the sample.")
+
     def test_its_formats_use_known_words(self) -> None:
         for form in self._messages():
             facts, pool = form.facts, form.facts.allocator or Allocator()
@@ -173,7 +180,7 @@ class BackendSuite:
         theirs = [form.sample for form in others if form.facts.framework not in (None, name, "os", "python")]
         for text in (*_ORDINARY_TEXT, *theirs):
             for message in self._read(text):
-                is_claim = message.format.role in _FAILURE_ROLES and (text not in theirs or message.failure.framework)
+                is_claim = message.format.role in FAILURE_ROLES and (text not in theirs or message.failure.framework)
                 _require(not is_claim, f"Narrow the pattern of {message.format.name!r}: it claims {text!r}.")
 
     def test_survives_cut_off_messages(self) -> None:

@@ -166,3 +166,45 @@ def test_a_long_dump_joins_its_first_line_to_its_last():
         GIB,
         1,
     )
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "CUDA error: out of memory",
+        "CUDA error: out of memory\n  current device: 0, in function alloc at ggml-cuda.cu:353",
+        "mxnet.base.MXNetError: cudaMalloc failed: out of memory",
+        "numba.cuda.cudadrv.driver.CudaAPIError: [2] Call to cuMemAlloc results in CUDA_ERROR_OUT_OF_MEMORY",
+    ],
+)
+def test_a_program_without_a_pool_did_not_fail_outside_one(text):
+    diagnosis = memkit.diagnose(text)
+    assert (diagnosis.cause, diagnosis.confidence) == ("working_set", "presumed")
+    assert "memkit.limit" not in str(diagnosis)
+
+
+def test_a_library_that_fails_to_start_on_an_empty_card_is_not_out_of_memory():
+    log = (
+        "Could not create cudnn handle: CUDNN_STATUS_NOT_INITIALIZED\nMemory usage: {} bytes free, 8589934592 bytes "
+        "total.\nFailedPreconditionError: DNN library initialization failed."
+    )
+    assert memkit.diagnose(log.format(8_000_000_000)) is None
+    assert memkit.diagnose(log.format(20_000_000)).cause == "outside_allocator"
+
+
+def test_the_figures_that_are_stated_are_shown_and_make_sense():
+    assert "2.00 GiB with 1.00 GiB free" in str(memkit.diagnose("AcmeError: out of memory: need 2 GiB, 1 GiB free"))
+    short = "Free memory on device (19.77/22.05 GiB) on startup is less than desired utilization (0.9, 19.84 GiB)"
+    assert "it needs 19.8 GiB, 71.7 MiB more than it can have" in memkit.diagnose(short).summary
+
+
+@pytest.mark.parametrize(("free", "cause"), [("300.00MiB", "other_process"), ("6.60GiB", "working_set")])
+def test_the_free_memory_at_start_up_shows_a_card_that_was_taken(free, cause):
+    diagnosis = memkit.diagnose(f"totalMemory: 8.00GiB freeMemory: {free}\n{tensorflow_oom()}")
+    assert (diagnosis.cause, diagnosis.failure.device.total_bytes) == (cause, 8 * GIB)
+
+
+def test_what_a_keras_layer_was_given_is_told():
+    received = "Arguments received by Conv2D.call():\n  • inputs=tf.Tensor(shape=(32, 512, 512, 3), dtype=float32)"
+    diagnosis = memkit.diagnose(f"ResourceExhaustedError: failed to allocate memory [Op:Relu]\n\n{received}")
+    assert "The layer Conv2D was given float32[32, 512, 512, 3]." in diagnosis.evidence

@@ -3,7 +3,8 @@ import os
 import pty
 import subprocess
 
-from messages import STEPS, SURVIVED, tensorflow_oom, torch_oom
+import pytest
+from messages import STEPS, SURVIVED, tensorflow_oom, torch_oom, traceback
 from rig import MEMKIT
 
 
@@ -36,3 +37,30 @@ def test_a_long_read_shows_a_progress_bar_on_a_terminal(cpu):
     with cpu.start(*MEMKIT, "diagnose", "long.log", stderr=terminal, stdin=subprocess.DEVNULL) as process:
         assert "long.log:3000001" in process.stdout.read()
     assert b"Reading" in os.read(screen, 1 << 16)
+
+
+def test_a_folders_code_and_unreadable_files_do_not_get_in_the_way(cpu):
+    (cpu.folder / "a.py").write_text(f"# Last time: {tensorflow_oom()}")
+    (cpu.folder / "b.7z").write_bytes(b"7z\xbc\xaf\x27\x1c")
+    (cpu.folder / "c.log").symlink_to("gone")
+    os.mkfifo(cpu.folder / "d.log")
+    assert "packed with 7z" in cpu.command(*MEMKIT, "diagnose", ".", status=2).stderr
+    (cpu.folder / "z.log").write_text(torch_oom())
+    result = cpu.command(*MEMKIT, "diagnose", ".")
+    assert ("z.log:1" in result.stdout, "b.7z" in result.stderr, "first of" in result.stderr) == (True, True, False)
+
+
+def test_a_pipe_that_stays_open_is_answered_when_the_failure_arrives(cpu):
+    with cpu.start(*MEMKIT, "diagnose", "--json") as process:
+        print(STEPS + traceback(torch_oom()), file=process.stdin, flush=True)
+        assert process.wait(timeout=120) == 0
+        assert json.loads(process.stdout.read())["failure"]["location"] == "train.py:41"
+
+
+@pytest.mark.parametrize(("redirection", "status"), [("job.log >&-", 0), ("job.log 2>&-", 0), ("<&-", 2)])
+def test_closed_standard_streams_give_no_traceback(cpu, redirection, status):
+    (cpu.folder / "job.log").write_text(torch_oom())
+    assert (
+        "Traceback"
+        not in cpu.command("sh", "-c", f'"$@" {redirection}', "sh", *MEMKIT, "diagnose", status=status).stderr
+    )

@@ -1,26 +1,28 @@
 """Text as people bring it reads like the clean text."""
 
-import gzip
+import functools
 import html
-import io
 import json
+import random
+import re
 import textwrap
+import time
 
 import pytest
 from attrs import evolve
-from hypothesis import example, given
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from messages import STEPS, prefixed, tensorflow_oom, torch_oom, traceback
+from messages import OTHER_VERSIONS, prefixed, tensorflow_oom, torch_oom, traceback
 
 import memkit
 from memkit.reading.blocks import ALWAYS_READ, BLOCK
 from memkit.reading.matching import known_formats
 
 SAMPLES = [form.sample for _, form in known_formats() if form.role in ("error", "detail", "attempt")]
+SAMPLES += OTHER_VERSIONS
 SAMPLES += [
     torch_oom(middle="Process 7 has 6.00 GiB memory in use. Process 8 has 1.20 GiB memory in use. ", live="1.00 GiB")
 ]
-LOG = STEPS + traceback(torch_oom())
 
 
 def wrapped(text, width):
@@ -59,28 +61,56 @@ DAMAGE = {
 }
 
 
+LAYOUTS = [lambda text, width: text, wrapped, folded, boxed]
+
+
 def answer(source):
     diagnosis = memkit.diagnose(source)
-    failure = evolve(diagnosis.failure, message=None, ranks=())
+    return diagnosis.cause, evolve(diagnosis.failure, message=None), diagnosis.remedies
+
+
+@functools.cache
+def clean_answer(sample, damage):
     # A rank's prefix is more than damage: it tells that the other processes may be ranks too.
-    return diagnosis.cause, failure, [remedy for remedy in diagnosis.remedies if remedy.id != "spread_ranks"]
+    return answer(prefixed("[rank3]: ", sample) if damage == "rank" else sample)
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-@example(sample="train.sh: line 3: 4242 Killed python train.py", layout=folded, width=69)
-@example(sample="RuntimeError: CUDA error: out of memory", layout=folded, width=80)
+def test_paste_damage_does_not_change_the_answer(damage):
+    """Each sample meets each kind of damage, and across the kinds each layout at many widths."""
+    chance = random.Random(damage)
+    for number, sample in enumerate(SAMPLES, list(DAMAGE).index(damage)):
+        layout, width = LAYOUTS[number % len(LAYOUTS)], chance.randint(60, 130)
+        if layout is folded and damage in ("timestamps", "vllm"):  # a terminal folds a line after the logger stamps it
+            text = folded(DAMAGE[damage](sample), width)
+        else:
+            text = DAMAGE[damage](layout(sample, width))
+        assert answer(text) == clean_answer(sample, damage if damage == "rank" else None), text
+
+
+@pytest.mark.parametrize("sample", [sample for sample in SAMPLES if re.search("[a-z][A-Z][a-z]", sample)])
+def test_a_name_may_be_folded_between_any_of_its_words(sample):
+    for seam in re.finditer(r"(?<=[A-Za-z])(?=[A-Z][a-z])", sample.partition("\n")[0]):
+        lead = "-" * (len(sample) + 30) + " "  # so that the fold is at the edge of a wide screen
+        assert answer(f"{lead}{sample[: seam.start()]}\n{sample[seam.start() :]}") == clean_answer(sample, None)
+
+
+@pytest.mark.parametrize("sample", [torch_oom(), tensorflow_oom(), "RuntimeError: CUDA error: out of memory"])
+def test_a_lower_cased_log_keeps_its_cause_and_figures(sample):
+    ours, theirs = memkit.diagnose(sample), memkit.diagnose(sample.lower())
+    assert (theirs.cause, theirs.failure.requested_bytes) == (ours.cause, ours.failure.requested_bytes)
+    assert theirs.failure.device == ours.failure.device
+
+
+ODD = 'a9.,:([{\\"\n\r\t\x00\x1b\x9b\u202eé内%'
+
+
+@settings(max_examples=60)
 @given(
-    sample=st.sampled_from(SAMPLES), layout=st.sampled_from([wrapped, folded, boxed, None]), width=st.integers(60, 130)
+    st.lists(
+        st.sampled_from(" ".join(SAMPLES).split(" ")) | st.text(ODD, max_size=8) | st.just("9" * 5000), max_size=60
+    )
 )
-def test_paste_damage_does_not_change_the_answer(damage, sample, layout, width):
-    if layout is folded and damage in ("timestamps", "vllm"):  # a terminal folds a line after the logger stamps it
-        text = folded(DAMAGE[damage](sample), width)
-    else:
-        text = DAMAGE[damage](layout(sample, width) if layout else sample)
-    assert answer(text) == answer(sample)
-
-
-@given(st.lists(st.sampled_from(" ".join(SAMPLES).split(" ")) | st.text(max_size=8) | st.just("9" * 5000), max_size=60))
 def test_no_text_raises_or_reaches_the_terminal(words):
     for diagnosis in [memkit.diagnose(" ".join(words))]:
         assert diagnosis is None or str(diagnosis).replace("\n", "").isprintable()
@@ -95,11 +125,15 @@ def test_a_cut_off_or_repeated_message_never_raises(sample, data):
     assert diagnosis is None or diagnosis.remedies
 
 
+@pytest.mark.parametrize("error", [torch_oom(), "FooError: not enough memory"])
 @pytest.mark.parametrize(
-    "unit", ["1", " ", "[", "\\", "*", "<", "(", "\x1b]", "> ", "CUDA error ", "Limit: ", 'File "']
+    "unit", ["1", " ", "[", "\\", "*", "<", "(", "\x1b]", "> ", "CUDA error ", "Limit: ", 'File "', "alloc ", "a\nb\n"]
 )
-def test_a_long_run_of_one_thing_does_not_stall(unit):
-    assert memkit.diagnose("\n".join([*SAMPLES[:1], unit * (300000 // len(unit)), *SAMPLES]))
+def test_a_long_run_of_one_thing_does_not_stall(unit, error):
+    started = time.process_time()
+    assert memkit.diagnose(f"{error}\n{unit * (BLOCK // len(unit))}\n{error}")
+    # It takes some 0.05 s, and quadratic work on a block would take a minute.
+    assert time.process_time() - started < 3
 
 
 def test_a_size_cut_before_its_unit_is_unknown():
@@ -115,33 +149,17 @@ def test_control_sequences_never_reach_the_terminal(tmp_path):
     assert "train.py:41" in text
 
 
-@pytest.mark.parametrize(
-    "save",
-    [
-        lambda text: text.encode("utf-8-sig"),
-        lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-        lambda text: ("\ufeff" + text).encode("utf-16-be"),
-        lambda text: text.replace("\n", "\r").encode(),
-        lambda text: ("é" + text).encode("cp1252"),
-        lambda text: b"\xff\x00\x80" + text.encode(),
-        lambda text: gzip.compress(text.encode()),
-        lambda text: gzip.compress(text.encode("utf-16")),
-    ],
-)
-def test_a_log_saved_in_each_ordinary_way_reads_the_same(tmp_path, save):
-    (tmp_path / "job.log").write_bytes(save(LOG))
-    assert answer(tmp_path / "job.log") == answer(io.BytesIO(save(LOG))) == answer(io.StringIO(LOG)) == answer(LOG)
-
-
-def test_a_cut_off_gzip_is_read_as_far_as_it_goes():
-    with pytest.warns(memkit.MemkitWarning, match="cut-off or damaged gzip"):
-        assert answer(io.BytesIO(gzip.compress((LOG + STEPS).encode())[:-10])) == answer(LOG)
-
-
 @pytest.mark.parametrize("filler", ["step 1 loss 0.5\n", "50%|#####\r", "word ", "x"])
 @pytest.mark.parametrize("shift", range(-420, 30, 45))
-def test_a_message_is_read_once_and_whole_wherever_a_block_ends(filler, shift):
-    padding = (filler * (2 * ALWAYS_READ // len(filler)))[: ALWAYS_READ + 2 * BLOCK + shift]
+def test_a_message_is_read_once_and_whole_wherever_a_block_ends(filler, shift, monkeypatch):
+    monkeypatch.setattr("memkit.reading.blocks.ALWAYS_READ", 0)  # as it is deep in a large log
+    filler = filler.rjust(200, filler[0])  # long lines are quicker to clean
+    padding = (filler * (3 * BLOCK // len(filler)))[: 2 * BLOCK + shift]
     (diagnosis,) = memkit.scan(f"{padding} {torch_oom()} {padding[:BLOCK]}")
     assert diagnosis.failure == memkit.diagnose(torch_oom()).failure
     assert (diagnosis.origin.line, diagnosis.origin.mentions) == (padding.count("\n") + 1, 1)
+
+
+@pytest.mark.parametrize("error", [torch_oom(), torch_oom().lower(), "FOO: FATAL: NOT ENOUGH MEMORY"])
+def test_a_message_is_found_deep_in_a_log_with_lone_surrogates(error):
+    assert memkit.diagnose(("\udc80" + "x" * 999 + "\n") * (ALWAYS_READ // 500) + error).origin.line == 525

@@ -9,7 +9,6 @@ import pytest
 from messages import torch_oom
 
 import memkit
-from memkit.reading.exceptions import LONGEST_CHAIN
 
 
 def caught(function):
@@ -61,11 +60,12 @@ def test_any_exception_object_is_survived(base, raised):
     assert memkit.is_oom(error) == bool(memkit.diagnose(error)) == (base is MemoryError)
 
 
-def test_a_chain_past_the_limit_is_reported():
+def test_a_chain_past_the_limit_is_reported(monkeypatch):
+    monkeypatch.setattr("memkit.reading.exceptions.LONGEST_CHAIN", 50)
     error = real_oom()
-    for _ in range(LONGEST_CHAIN):
+    for _ in range(50):
         error, error.__cause__ = ValueError(), error
-    with pytest.warns(memkit.MemkitWarning, match=f"More than {LONGEST_CHAIN}"):
+    with pytest.warns(memkit.MemkitWarning, match="More than 50"):
         assert not memkit.is_oom(error)
     assert memkit.is_oom(error.__cause__)
 

@@ -96,3 +96,20 @@ def test_the_dump_of_todays_tensorflow_gives_the_figures_that_its_exception_lack
     assert (diagnosis.cause, diagnosis.confidence, failure.framework) == ("working_set", "measured", "tensorflow")
     assert (failure.requested_bytes, failure.allocator.allocated_bytes) == pytest.approx([result["size"]] * 2, rel=0.01)
     assert (failure.operation, failure.device.index) == ("Mul", 0)
+
+
+def test_a_back_off_is_one_failure_and_none_if_the_job_goes_on():
+    attempts = "".join(f"could not allocate pinned host memory of size: {size}\n" for size in (1000000, 900000, 810000))
+    assert [one.failure.requested_bytes for one in memkit.scan(attempts)] == [1000000]
+    assert memkit.diagnose(attempts + STEPS) is None
+
+
+def test_a_traceback_that_repeats_is_counted_across_blocks():
+    (diagnosis,) = memkit.scan(traceback(torch_oom()) * 1000 + TIME_OUT * 50)
+    assert (diagnosis.origin.mentions, diagnosis.failure.location) == (1000, "train.py:41")
+    assert "lost peers (50×)" in " ".join(diagnosis.evidence)
+
+
+def test_ranks_are_printed_as_ranges():
+    log = "".join(prefixed(f"[rank{rank}]: ", torch_oom()) for rank in (*range(8), 9, 11, 12))
+    assert "ranks      0-7, 9, 11-12\n" in str(memkit.diagnose(log))

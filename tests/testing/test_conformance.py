@@ -1,10 +1,15 @@
 """The shipped backends pass the suite, and faulty ones are told what to mend."""
 
+import pkgutil
 import sys
 import textwrap
 
 import pytest
+from messages import OTHER_VERSIONS
 
+import memkit.builtin
+from memkit.plugins._formats import compiled
+from memkit.reading.matching import known_formats
 from memkit.testing import BackendSuite
 
 
@@ -26,19 +31,33 @@ class TestTensorFlow(OnTheGpu):
     allocate = "from workload import load; array = load('tensorflow').ones([size // 4])"
 
 
-@pytest.mark.parametrize("name", ["cuda", "xla", "cupy", "onnxruntime", "numpy", "os"])
-@pytest.mark.parametrize(
-    "check",
-    [
-        name
-        for name in vars(BackendSuite)
-        if name.endswith(("_messages", "_serialise", "_words")) and name != "_messages"
-    ],
-)
-def test_the_built_in_backends_read_their_messages(name, check):
+MESSAGE_CHECKS = [
+    "test_meets_the_contract",
+    "test_reads_its_own_messages",
+    "test_its_samples_show_their_details",
+    "test_its_formats_use_known_words",
+    "test_reads_wrapped_messages",
+    "test_leaves_foreign_messages_alone",
+    "test_survives_cut_off_messages",
+    "test_diagnoses_serialise",
+]
+BUILT_IN = [module.name for module in pkgutil.iter_modules(memkit.builtin.__path__)]
+
+
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if name not in ("bfc", "_programs")])
+def test_the_built_in_backends_conform(name):
     suite = BackendSuite()
     suite.backend = f"memkit.builtin.{name}:backend"
-    assert getattr(suite, check)() is None
+    backend = pkgutil.resolve_name(suite.backend)
+    assert backend.name in [status.name for status in memkit.backends()]
+    for check in MESSAGE_CHECKS + ["test_advises_on_every_cause"] * hasattr(backend, "advise"):
+        getattr(suite, check)()
+
+
+def test_every_detail_of_a_shipped_format_is_seen_at_work():
+    texts = [form.sample for _, form in known_formats()] + OTHER_VERSIONS
+    details = [(form.name, detail) for _, form in known_formats() for detail in form.details]
+    assert [(name, detail) for name, detail in details if not any(map(compiled(detail).search, texts))] == []
 
 
 FAULTS = """
@@ -66,6 +85,7 @@ FAULTS = """
     suite("Opaque", formats=[evolve(good, facts=Failure(notes=(b"x",)))])
     suite("Vague", formats=[evolve(good, facts=Failure(memory="gpu"))])
     suite("Typo", formats=[evolve(good, details="wanted {request}")])
+    suite("Blind", formats=[evolve(good, details="needed {requested}")])
     suite("Naive", advise=lambda self, case: case.failure.device.index)
 """
 
@@ -84,6 +104,7 @@ def test_faulty_backends_fail_with_what_to_mend(cpu):
         "Opaque": "only numbers, text and tuples",
         "Vague": "make memory one of",
         "Typo": "fills no fact",
+        "Blind": "matches its sample",
         "Naive": "must expect any fact to be None",
     }
     assert [

@@ -1,0 +1,52 @@
+"""What the backends share whose programs people run rather than write, and know only from their logs."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from memkit.model import Device, Failure, Phase, Remedy, Situation
+from memkit.plugins import Advice, Case, Workload
+
+ON_A_GPU = Failure(memory="device", device=Device(kind="gpu"))
+
+
+class Account(NamedTuple):
+    """What a program was doing, and what helps there, in its own options."""
+
+    remedies: Sequence[Remedy] = ()
+    phase: Phase | None = None
+    situation: Situation | None = None
+    explanation: str | None = None
+
+
+class Program:
+    module: str | None = None
+    contract = 1
+
+    def account(self, case: Case) -> Account | None:
+        """``None`` if the program had no part in the failure."""
+        raise NotImplementedError
+
+    def recognise(self, case: Case) -> Workload | None:
+        if (account := self.account(case)) is None:
+            return None
+        _, phase, situation, explanation = account
+        return Workload(phase=phase, situation=situation, explanation=explanation, is_application=True)
+
+    def advise(self, case: Case) -> Advice:
+        account = self.account(case) or Account()
+        if case.cause in ("other_process", "other_framework"):
+            return Advice(tuple(account.remedies[:1]))  # leave room on the list for getting the device back
+        if case.cause == "host_memory" and account.explanation:  # which the headline gives only for a device
+            return Advice(tuple(account.remedies), (f"{account.explanation[0].upper()}{account.explanation[1:]}.",))
+        return Advice(tuple(account.remedies))
+
+
+def was_read_by(case: Case, prefix: str) -> bool:
+    return (case.failure.format or "").startswith(prefix)
+
+
+def stated(case: Case, pattern: str) -> int | None:
+    """The number that stands where the pattern has ``{}``, at its last place in the log."""
+    numbers = re.findall(pattern.replace(" ", r"\s?").replace("{}", r"(\d{1,12})"), case.trace.text)
+    return int(numbers[-1]) if numbers else None

@@ -1,0 +1,56 @@
+"""Ollama, which runs ggml's buffers under options of its own."""
+
+from attrs import evolve
+
+from memkit.builtin import llama_cpp
+from memkit.builtin._programs import Account, Program
+from memkit.model import Failure, Remedy, format_size
+from memkit.plugins import Case, Excerpt, Format
+
+_CACHE = Remedy("quantise_cache", "Keep the KV cache in 8 bits.", "OLLAMA_KV_CACHE_TYPE=q8_0 ollama serve")
+
+
+def _with_what_is_left(failure: Failure, excerpt: Excerpt) -> Failure:
+    left = excerpt.size("left")
+    return failure if left is None else evolve(failure, notes=(f"Ollama found {format_size(left)} of RAM available.",))
+
+
+class OllamaBackend(Program):
+    name = "ollama"
+    formats = (
+        Format(
+            name="ollama-system-memory",
+            versions="Ollama",
+            sample="Error: model requires more system memory (12.0 GiB) than is available (7.5 GiB)",
+            keywords="more system memory",
+            pattern=r"model requires more system memory(?: \({requested}\))? than is (?:currently )?available",
+            details=r"available \({left}\)",
+            facts=Failure(framework="ggml", memory="host"),
+            refine=_with_what_is_left,
+        ),
+        Format(
+            name="ollama-eviction",
+            role="warning",
+            versions="Ollama",
+            sample='msg="model requires more gpu memory than is currently available, evicting a model to make space"',
+            keywords="evicting a model",
+            pattern=r"model requires more \w{0,6} memory than is currently available, evicting",
+        ),
+    )
+
+    def account(self, case: Case) -> Account | None:
+        if not llama_cpp.is_ollamas(case) or case.failure.framework not in (None, "ggml"):
+            return None
+        text = "Allow a shorter context: set num_ctx here, in the request's options, or as OLLAMA_CONTEXT_LENGTH."
+        context = Remedy("context_length", text, f"/set parameter num_ctx {llama_cpp.shorter_context(case)}")
+        if case.failure.memory != "device":
+            room = Remedy("make_room", "Free RAM: close other programs, and stop the models that ollama ps lists.")
+            return llama_cpp.explained(case, [context, llama_cpp.SMALLER_WEIGHTS, room])
+        code = f"/set parameter num_gpu {llama_cpp.fewer_layers(case) or 'N'}"
+        layers = Remedy("fewer_gpu_layers", "Put fewer layers on the GPU than Ollama chose.", code)
+        if llama_cpp.failed_buffer(case) == "weights":
+            return llama_cpp.explained(case, [layers, llama_cpp.SMALLER_WEIGHTS, context])
+        return llama_cpp.explained(case, [context, layers, _CACHE])
+
+
+backend = OllamaBackend()

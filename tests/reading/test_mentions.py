@@ -1,0 +1,88 @@
+"""Words for a failure are not a failure."""
+
+import pytest
+from messages import STEPS, prefixed, torch_oom, traceback
+
+import memkit
+
+MENTIONS = [
+    'Traceback (most recent call last):\n  File "a.py", line 3, in retry_on_MemoryError\nKeyError: 3',
+    "KeyError: 'OOMKilled'",
+    "AttributeError: module 'torch' has no attribute 'OutOfMemoryError'",
+    "ImportError: cannot import name 'OutOfMemoryError' from 'torch'",
+    "ValueError: invalid literal for int() with base 10: 'OOMKilled'",
+    'File "a.py", line 9, in step\n    if "CUDA error: out of memory" in str(e):\nNameError: name \'e\' is not defined',
+    '---> 12     if "out of memory" in str(error) or "CUBLAS_STATUS_ALLOC_FAILED" in str(error):',
+    "} catch (const std::bad_alloc& e) {",
+    "throw std::bad_alloc();",
+    "if (status == cudaErrorMemoryAllocation) return retry();",
+    "case CUDA_ERROR_OUT_OF_MEMORY:",
+    'raise RuntimeError("CUDA out of memory. Try a smaller batch.")',
+    'logger.error("Failed to allocate memory for the cache")',
+    'PATTERNS = ["CUDA error: out of memory", "OOMKilled"]',
+    'statements = [\n    "CUDA out of memory.",\n    "DefaultCPUAllocator: can\'t allocate memory",\n]',
+    "dmesg | grep 'Out of memory: Killed process'",
+    "def recover_from_MemoryError():",
+    "Raises:\n    MemoryError: If the array is too large.",
+    'kube_pod_container_status_terminated_reason{pod="a",reason="OOMKilled"} 0',
+    'expr: last_terminated_reason{reason="OOMKilled"} == 1',
+    "OOMKilled: false",
+    "oom_kill 0",
+    "If the pod is OOMKilled, raise its limit.",
+    "If you see RuntimeError: CUDA error: out of memory, lower the batch size.",
+    "Large images may cause the GPU to\nrun out of memory.",
+    "OOMKilled means that the kernel ended the container.",
+    "Why do I get CUDA out of memory?",
+    "WARNING: this setting can lead to out of memory errors.",
+    "The job finished and was not OOMKilled.",
+    "tests/test_retry.py::test_OOMKilled_pods_restart PASSED [ 50%]",
+    f"tests/test_read.py::test_reads[{torch_oom()[:70]}] PASSED",
+    "test_raises_MemoryError (tests.Arrays) ... ok",
+    "[       OK ] Allocator.ThrowsBadAllocWhenOutOfMemory (3 ms)",
+    "✓ reports CUDA error: out of memory (12 ms)",
+    "Failed: DID NOT RAISE <class 'MemoryError'>",
+    "Error: cannot open /logs/OOMKilled/today.txt",
+    "Starting with --oom-kill-disable",
+]
+
+
+@pytest.mark.parametrize("text", MENTIONS)
+def test_a_mention_is_no_failure_and_hides_none(text):
+    assert memkit.diagnose(text) is None
+    assert memkit.diagnose(prefixed("2026-03-01T12:00:00Z ", text)) is None
+    (diagnosis,) = memkit.scan(f"{text}\n{STEPS}{traceback(torch_oom())}")
+    assert (diagnosis.failure.location, diagnosis.origin.mentions) == ("train.py:41", 1)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Trial 3 failed because of the following error: RuntimeError('CUDA error: out of memory').",
+        "RuntimeError('CUDA error: out of memory')",
+        "return linear(x) RuntimeError: CUDA error: out of memory",
+        '    "RuntimeError: CUDA error: out of memory"',
+        '  "reason": "OOMKilled",',
+        'terminated_reason{reason="OOMKilled"} 1',
+        'details = "CUDA error: out of memory"',
+        "Loading the model, which may take a while\nCUDA error: out of memory",
+        "cudaMalloc(&buffer, size) failed: out of memory (error 2)",
+        f"If I train, I get: {torch_oom()}",
+        "KeyError: 3\n\nDuring handling of the above exception, another exception occurred:\n\nMemoryError",
+    ],
+)
+def test_a_failure_that_looks_a_little_like_a_mention_is_read(text):
+    assert memkit.diagnose(text) is not None
+
+
+def test_an_exception_is_judged_by_its_type_and_message():
+    class Missing(KeyError):
+        pass
+
+    def retry_on_MemoryError():
+        if "CUDA error: out of memory" in {}["key"]:
+            pass
+
+    with pytest.raises(KeyError) as raised:
+        retry_on_MemoryError()
+    errors = [raised.value, KeyError("OOMKilled"), Missing("OOMKilled"), AttributeError("out of memory")]
+    assert [(memkit.is_oom(error), memkit.diagnose(error)) for error in errors] == [(False, None)] * 4
