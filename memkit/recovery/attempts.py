@@ -26,12 +26,16 @@ def curable(error: Exception) -> Failure | None:
     return None if is_guess or failure.memory == "shared" else failure
 
 
-def fitting_part(failure: Failure) -> float:
-    """An upper bound on the part of the batch that fits, if the failed request grows with the batch."""
+def fitting_part(failure: Failure, room: int | None = None, inputs: int = 0) -> float:
+    """An upper bound on the part of the batch that fits, if the failed request grows with the batch.
+
+    ``room`` is what the batch may take, where that is known to be less than the capacity. ``inputs`` is what it held.
+    """
     figures = Figures(failure, LiveFacts())
-    if not figures.request or not figures.capacity:
+    limits = [limit for limit in (figures.capacity, room) if limit]
+    if not figures.request or not limits:
         return 1.0
-    return min(figures.capacity / figures.request, 1.0)
+    return min(min(limits) / (figures.request + inputs), 1.0)
 
 
 def drop(error: Exception) -> None:

@@ -3,15 +3,18 @@
 import numbers
 import sys
 from collections.abc import Callable
+from typing import Any
 
 from memkit.causes.figures import capacity
+from memkit.inspection.peaks import peaks
 from memkit.inspection.usage import device_usage
-from memkit.model import format_size
-from memkit.plugins import GuardsTrials, ResetsPeaks
+from memkit.model import Failure, format_size
+from memkit.plugins import GuardsTrials
 from memkit.plugins._pools import reported_pools
 from memkit.plugins._registry import active, guarded, warn
-from memkit.recovery import attempts
-from memkit.recovery.estimate import Estimator, Peak
+from memkit.recovery import attempts, randomness
+from memkit.recovery.next_size import Peak, SizeChooser
+from memkit.recovery.protect import kind_of, unprotected
 
 _START = 8
 # Ends the search for a trial that ignores its size.
@@ -21,35 +24,63 @@ _NEAR_ENOUGH = 0.98
 
 
 def find_batch_size(
-    trial: Callable[[int], object], *, start: int | None = None, maximum: int | None = None, margin: float = 0.05
+    trial: Callable[[int], object] | object,
+    *data: Any,
+    start: int | None = None,
+    maximum: int | None = None,
+    margin: float = 0.05,
 ) -> int:
-    """Return the largest batch size that fits, less a margin. The size returned has run.
+    """Return the largest batch size that fits, less a margin. ::
 
-    :param trial: Runs one whole step at the given size, the optimizer's included.
+        memkit.find_batch_size(lambda size: train_step(make_batch(size)))
+        memkit.find_batch_size(trainer)                         # Transformers
+        memkit.find_batch_size(trainer, module, dataloader)     # Lightning
+        memkit.find_batch_size(model, x, y)                     # Keras
+
+    :param trial: A function that runs one whole step at the given size, the optimizer's included. Or a trainer, as for
+        :func:`protect`: it is tried with the longest rows, and keeps its weights, optimizer and random state.
+    :param data: For a trainer, the data that it trains on, unless it has its own.
     :param start: The first size to try.
-    :param maximum: The largest size worth having. If it fits, it is returned as it is.
+    :param maximum: The largest size worth having; for a trainer, by default, the rows in its data. If it fits, it is
+        returned as it is.
     :param margin: The part to leave spare for later, larger or more fragmented steps.
+    :returns: A size that has run.
+    :raises ValueError: If an argument is out of range. If even one row does not fit, the framework's own error is
+        raised with the diagnosis as a note.
     """
-    _check(trial, start, maximum, margin)
-    estimator = Estimator(int(maximum or _LARGEST))
+    _check(start, maximum, margin)
+    if kind := kind_of(trial):
+        restore_random_state = randomness.save(None)
+        try:
+            with unprotected(), kind.trials(trial, data) as (run_trial, rows):
+                return _search(run_trial, start, maximum or rows, margin)
+        finally:
+            restore_random_state()
+    if not callable(trial):
+        raise TypeError(f"trial must be a function that takes a batch size, or a trainer, not {type(trial).__name__}")
+    if data:
+        raise TypeError("Only a trainer takes data. Give start, maximum and margin by keyword.")
+    return _search(trial, start, maximum, margin)
+
+
+def _search(trial: Callable[[int], object], start: int | None, maximum: int | None, margin: float) -> int:
+    chooser = SizeChooser(int(maximum or _LARGEST))
     size: int | None = int(min(start or _START, maximum or _LARGEST))
     while True:
         while size is not None:
-            _try(trial, size, estimator)
-            size = estimator.next_size()
-        best = estimator.best
+            _try(trial, size, chooser)
+            size = chooser.next_size()
+        best = chooser.best
         if best == _LARGEST != maximum:
             warn(f"Even a batch of {best} fits, so the trial does not grow with its size. Pass maximum=len(data).")
         target = best if best == maximum else max(int(best * (1 - margin)), 1)
-        near = [ran for ran in estimator.ran if target * _NEAR_ENOUGH <= ran <= target]
-        if near or _try(trial, target, estimator):
+        near = [ran for ran in chooser.ran if target * _NEAR_ENOUGH <= ran <= target]
+        if near or _try(trial, target, chooser):
             return max(near, default=target)
-        size = estimator.next_size()  # peaks need not rise with the size
+        size = chooser.next_size()  # peaks need not rise with the size
 
 
-def _check(trial: object, start: object, maximum: object, margin: object) -> None:
-    if not callable(trial):
-        raise TypeError(f"trial must be a function that takes a batch size, not {type(trial).__name__}")
+def _check(start: object, maximum: object, margin: object) -> None:
     for name, value in {"start": start, "maximum": maximum}.items():
         if value is not None and (isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1):
             raise ValueError(f"{name} must be a whole number from 1 up, not {value!r}")
@@ -57,11 +88,9 @@ def _check(trial: object, start: object, maximum: object, margin: object) -> Non
         raise ValueError(f"margin must be at least 0 and below 1, such as 0.05, not {margin!r}")
 
 
-def _try(trial: Callable[[int], object], size: int, estimator: Estimator) -> bool:
+def _try(trial: Callable[[int], object], size: int, chooser: SizeChooser) -> bool:
     attempts.free_memory()
-    for backend, meter in active(ResetsPeaks):
-        with guarded(backend.name, "reset its peaks"):
-            meter.reset_peaks()
+    peaks().reset()
     repairs = {}
     for backend, guardian in active(GuardsTrials):
         with guarded(backend.name, "guard a trial"):
@@ -73,15 +102,14 @@ def _try(trial: Callable[[int], object], size: int, estimator: Estimator) -> boo
         if not failure:
             raise
         # An optimizer that fails while it makes its state is left half built, and fails differently next time.
-        if size == 1 or (failure.stage == "optimizer" and not estimator.best):
+        if size == 1 or (failure.stage == "optimizer" and not chooser.best):
             what = "Even a batch of 1" if size == 1 else f"At a batch of {size}, the optimizer's state"
             attempts.add_diagnosis(error, f"{what} does not fit.")
             raise
-        compiled = estimator.fitting_part(failure.requested_bytes if failure.memory == "device" else None, _measure())
-        estimator.failed(size, min(attempts.fitting_part(failure), compiled))
+        chooser.failed(size, attempts.fitting_part(failure, *_room_and_inputs(failure, chooser)))
         attempts.drop(error)
     else:
-        peak = estimator.ran[size] = _measure()
+        peak = chooser.ran[size] = _measure()
         taken = f", with a peak of {format_size(peak.bytes)} of {format_size(peak.capacity)}" if peak else ""
         print(f"memkit: a batch of {size} fits{taken}", file=sys.stderr)
         return True
@@ -90,15 +118,26 @@ def _try(trial: Callable[[int], object], size: int, estimator: Estimator) -> boo
         with guarded(name, "repair a model"):
             repair()
     print(f"memkit: a batch of {size} does not fit", file=sys.stderr)
-    if known := estimator.ran.get(estimator.best):
+    if known := chooser.ran.get(chooser.best):
         _warn_if_still_held(known)
     return False
+
+
+def _room_and_inputs(failure: Failure, chooser: SizeChooser) -> tuple[int | None, int]:
+    """A compiled step asks for nearly all that it needs at once, on top of its inputs. Of others, nothing is known."""
+    known = chooser.ran.get(chooser.best)
+    if not known or not known.recomputes or failure.memory != "device":
+        return None, 0
+    failed = _measure()
+    inputs = max(failed.bytes - known.resting, 0) if failed else 0
+    is_earlier_peak = inputs >= (failure.requested_bytes or 0) / 2
+    return known.room, 0 if is_earlier_peak else inputs
 
 
 def _warn_if_still_held(known: Peak) -> None:
     pools = [pool for found in reported_pools().values() for pool in found.values()]
     live = max((pool.allocated_bytes or 0 for pool in pools), default=0)
-    if live - known.resting > (known.capacity - known.resting) / 4:
+    if live - known.resting > known.room / 4:
         warn(
             f"The failed trial left {format_size(live - known.resting)} in use, so the search will come out too low. "
             "Keep the trial's tensors in local variables. If they are, the framework lost that memory: restart."
@@ -106,11 +145,11 @@ def _warn_if_still_held(known: Peak) -> None:
 
 
 def _measure() -> Peak | None:
-    peaks = [
+    found = [
         Peak(pool.peak_bytes, room, pool.allocated_bytes, "recomputes" in pool.settings)
         for card in device_usage()
         for pool in card.allocators.values()
         if pool.peak_bytes and pool.allocated_bytes is not None and pool.peak_bytes > pool.allocated_bytes
         if (room := capacity(pool, card.device))
     ]
-    return max(peaks, key=lambda peak: peak.bytes / peak.capacity, default=None)
+    return max(found, key=lambda peak: peak.bytes / peak.capacity, default=None)

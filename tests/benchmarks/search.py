@@ -5,8 +5,6 @@ import importlib.util
 from benchmarks.models import TRIALS
 from benchmarks.timing import judged, machine
 
-from memkit.recovery.estimate import _rounded
-
 CARDS = (4096, 8192, 24576)
 SEARCH = """
         from benchmarks import models
@@ -28,27 +26,26 @@ TORCH_RIVALS = """
 # In Keras a search leaves compiled steps behind, so each candidate for the maximum gets a process of its own.
 FRESH = """
         from benchmarks import models
-        tell(fits=attempt(models.TRIALS["tensorflow"][{name!r}](), {size}) is None)
-        os._exit(0)
+        tell(fits=failure_of(models.TRIALS["tensorflow"][{name!r}](), {size}) is None)
 """
 
 
 def _fresh_maximum(gpu, name, found):
-    """The smallest size seen to fail. Sizes are round, because XLA fits more at those."""
-    low, high = found, _rounded(int(found * 1.3))
+    """The largest size seen to fit, to within 2%, by plain bisection."""
+    low, high = found, int(found * 1.3)
     while gpu.run(FRESH.format(name=name, size=high))["fits"]:
         low, high = high, high * 2
-    while high > low * 1.035:
-        middle = _rounded((low + high) // 2)
+    while high > max(low * 1.02, low + 1):
+        middle = (low + high) // 2
         low, high = (middle, high) if gpu.run(FRESH.format(name=name, size=middle))["fits"] else (low, middle)
-    return high
+    return low
 
 
 def measure():
     with_rivals = all(map(importlib.util.find_spec, ("accelerate", "lightning")))
     for framework, name, mib in ((f, name, mib) for f in TRIALS for name in TRIALS[f] for mib in CARDS):
         with machine(mib) as gpu:
-            rest = TORCH_RIVALS.format(with_rivals=with_rivals) if framework == "torch" else "        os._exit(0)"
+            rest = TORCH_RIVALS.format(with_rivals=with_rivals) if framework == "torch" else ""
             result = gpu.run(SEARCH.format(framework=framework, name=name) + rest)
             most = result.get("most") or _fresh_maximum(gpu, name, result["size"])
         label = f"{framework} {name} on {mib >> 10} GiB"

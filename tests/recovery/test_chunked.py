@@ -3,6 +3,7 @@ import dataclasses
 import logging
 
 import pytest
+from rig import ROOT, assert_shown
 
 import memkit
 
@@ -142,3 +143,9 @@ def test_inference_under_a_real_cap_gives_the_same_numbers(cpu, framework):
     """)
     assert result["error"] < 1e-3
     assert (result["sizes"][-1] < 1500, result["kind"]) == (True, True)
+
+
+@pytest.mark.torch
+def test_the_manual_shows_the_real_output(simulated):
+    result = simulated(8192).run((ROOT / "docs/examples/recover_chunked.py").read_text())
+    assert_shown("recover.md", result.stderr + result.stdout)

@@ -1,0 +1,78 @@
+import pytest
+from rig import TENSORFLOW_HOST_CAP
+
+pytestmark = pytest.mark.tensorflow
+
+
+def test_ten_steps_under_a_real_cap_match_the_uncapped_run(cpu):
+    program = """
+        tf = load("tensorflow")
+        import keras, numpy
+        layers, random = keras.layers, numpy.random.default_rng(0)
+        x = random.integers(1, 50, [610, 12]) * (numpy.arange(12) < random.integers(1, 13, [610, 1]))
+        y, weights = random.integers(3, size=[610, 12]), random.random([610, 12]).astype("f")
+        def outcome(reduction, protect):
+            keras.utils.set_random_seed(0)
+            model = keras.Sequential([layers.Embedding(50, 4, mask_zero=True), layers.Dense(4096, "tanh"), layers.Dense(3)])
+            rate = keras.optimizers.schedules.ExponentialDecay(1e-5 if reduction == "sum" else 0.01, 1, 0.9)
+            loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, reduction=reduction)
+            model.compile(keras.optimizers.SGD(rate, momentum=0.9), loss, metrics=["accuracy"])
+            if protect:
+                memkit.protect(model)
+                ballast = [tf.ones([1 << 20]) for _ in range(116)]
+            logs = model.fit(x, y, 123, 2, 0, sample_weight=weights, validation_data=(x, y), shuffle=False).history
+            logs = [numpy.log(values) for values in logs.values()]
+            return [*model.get_weights(), *logs, model.predict(x, 610, verbose=0), int(model.optimizer.iterations)]
+        for reduction in ("sum_over_batch_size", "mean_with_sample_weight", "sum"):
+            found, expected = outcome(reduction, True), outcome(reduction, False)
+            tell(error=max(float(numpy.abs(a - b).max()) for a, b in zip(found, expected, strict=True)), steps=found[-1])
+    """
+    result = cpu.run(program, **TENSORFLOW_HOST_CAP)
+    assert [(one["error"] < 1e-5, one["steps"]) for one in result.told] == [(True, 10)] * 3, result.told
+    assert result.stderr.count("SGD(gradient_accumulation_steps=") == 3
+    assert result.stderr.count("predict(batch_size=") == 3
+
+
+def test_xla_loses_no_weights_and_predictions_gather_on_the_host(simulated):
+    result = simulated(2048).run("""
+        tf = load("tensorflow")
+        import keras, numpy
+        layers = keras.layers
+        body = [layers.Dense(4096), layers.BatchNormalization(), layers.Dropout(0.1), layers.Dense(2048)]
+        model = memkit.protect(keras.Sequential([keras.Input([16]), *body]))
+        model.compile("adam", lambda y, predicted: tf.reduce_mean(predicted**2, -1), jit_compile=True)
+        x = numpy.zeros([240_000, 16], "f")
+        with warned() as warnings:
+            model.fit(x, x[:, 0], batch_size=120_000, verbose=0)
+        live = memkit.usage().devices[0].allocators["tensorflow"].allocated_bytes
+        tell(warnings=warnings, copies=live / (4 * model.count_params()), notes=memkit.release().notes)
+        tell(shape=model.predict(x, batch_size=8000, verbose=0).shape)
+    """)
+    assert "2 of 2 training steps ran in pieces" in result.stderr
+    assert 3 <= result["copies"] < 3.7
+    assert not any("lost" in note for note in result["notes"])
+    assert ["BatchNormalization" in text for text in result["warnings"]] == [True]
+    assert result["shape"] == [240_000, 2048]
+
+
+def test_a_protected_model_still_saves_compiles_and_refuses_what_is_unsafe(cpu):
+    result = cpu.run("""
+        import keras, numpy, tensorflow as tf
+        x, losses = numpy.random.rand(10, 3).astype("f"), []
+        for protect in (memkit.protect, lambda model: model):
+            keras.utils.set_random_seed(0)
+            model = protect(keras.Sequential([keras.Input([3]), keras.layers.Dense(3)]))
+            model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), 8.0, 2), "mse", steps_per_execution=2)
+            found = model.fit(x, x, batch_size=2, epochs=2, shuffle=False, verbose=0).history["loss"]
+            model.compile("sgd", "mae", run_eagerly=True)
+            found += [model.train_on_batch(x, x), model.test_on_batch(x, x), model.predict_on_batch(x).sum()]
+            model.save("model.keras")
+            losses.append([float(value) for value in found])
+        class Adversarial(keras.Model):
+            def train_step(self, data): ...
+        with tf.distribute.OneDeviceStrategy("CPU:0").scope():
+            distributed = keras.Sequential()
+        tell(losses=losses, refused=[attempt(memkit.protect, one) for one in (Adversarial(), distributed)])
+    """)
+    assert result["losses"][0] == pytest.approx(result["losses"][1])
+    assert ("its own train_step" in result["refused"][0], "tf.distribute" in result["refused"][1]) == (True, True)
