@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from attrs import evolve, frozen
 
-import memkit
+from memkit.diagnosis.api import is_oom
 from memkit.estimation.progress import MOST_PASSES, Progress
 from memkit.estimation.uploads import stop_uploads
 from memkit.machine import confinement
@@ -151,7 +151,7 @@ class _Agent:
         try:
             self._evaluate()
         except Exception as error:
-            if memkit.is_oom(error):
+            if is_oom(error):
                 raise
             self.note(f"That evaluation failed, perhaps on made-up values, so it may need more: {describe(error)}")
 

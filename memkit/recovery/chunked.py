@@ -17,13 +17,16 @@ from memkit.recovery.splitter import Splitter
 F = TypeVar("F", bound=Callable[..., Any])
 
 _KEEP_LESS = " The finished pieces' outputs take the room: move each to the host, and turn gradients off."
-_KEYWORD_WITH_ROWS = re.compile(r"\w*(attention_mask|padding_mask|_ids|labels|lengths)")
+# Only names that always mean a value for each row: ``class_ids`` or ``candidate_labels`` may be shared by all.
+_KEYWORD_WITH_ROWS = re.compile(
+    r"\w*(attention_mask|padding_mask|input_ids|token_type_ids|position_ids)|labels|lengths"
+)
 
 
 def chunked(function: F, *, axis: int | None = None) -> F:
     """Wrap an inference function so that it runs a batch in as few pieces as fit, with the same result.
 
-    The positional arguments are cut, and keyword arguments go to every piece whole, apart from masks and ids. A call
+    The positional arguments are cut, and keyword arguments go to every piece whole, apart from a tokenizer's. A call
     with only keyword arguments has those cut. The function must treat each row by itself. ::
 
         embed = memkit.chunked(lambda images: model(images).cpu())
@@ -82,7 +85,8 @@ class _Chunker:
             return
         batch = Batch(dict(enumerate(arguments)) or options, self._axis or 0)
         with_rows = {name: value for name, value in options.items() if arguments and _has_rows(value, batch.rows)}
-        if to_cut := {name: value for name, value in with_rows.items() if _KEYWORD_WITH_ROWS.fullmatch(name)}:
+        to_cut = {name: value for name, value in with_rows.items() if _is_known_to_have_rows(name, value)}
+        if to_cut:
             batch = Batch({**batch.whole, **to_cut}, self._axis or 0)
 
         def call(piece: Mapping[Any, Any]) -> Any:
@@ -143,7 +147,13 @@ def _finished(output: Any, is_last: bool) -> Any:
 
 
 def _has_rows(value: Any, rows: int) -> bool:
+    if containers.is_sequence(value):
+        return len(value) == rows
     return containers.owner(value) is not None and tuple(value.shape)[:1] == (rows,)
+
+
+def _is_known_to_have_rows(keyword: str, value: Any) -> bool:
+    return bool(containers.owner(value) and _KEYWORD_WITH_ROWS.fullmatch(keyword))
 
 
 def _read_dataset(value: Any, options: dict[str, Any]) -> tuple[Iterable[Any], Callable[[Any], Any]] | None:

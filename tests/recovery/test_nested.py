@@ -164,6 +164,16 @@ def test_a_mask_passed_by_keyword_is_cut_and_another_array_is_pointed_out():
     assert found.tolist() == [0, 1, 4, 9, 16]
 
 
+@pytest.mark.parametrize("keyword", [{"names": list("abcde")}, {"class_ids": numpy.arange(5)}, {"labels": [1] * 5}])
+def test_any_other_keyword_as_long_as_the_batch_goes_whole_with_a_warning(keyword):
+    def function(x, **options):
+        fail_above(2, len(x))
+        return x + len(*options.values())
+
+    with pytest.warns(memkit.MemkitWarning, match="is as long as the batch"):
+        assert memkit.chunked(function)(numpy.arange(5), **keyword).tolist() == [5, 6, 7, 8, 9]
+
+
 class Graphs:
     def __init__(self):
         self.labels = numpy.arange(4)

@@ -13,7 +13,8 @@ def test_ten_steps_under_a_real_cap_match_the_uncapped_run(cpu):
         y, weights = random.integers(3, size=[610, 12]), random.random([610, 12]).astype("f")
         def outcome(reduction, protect):
             keras.utils.set_random_seed(0)
-            model = keras.Sequential([layers.Embedding(50, 4, mask_zero=True), layers.Dense(4096, "tanh"), layers.Dense(3)])
+            body = [layers.Embedding(50, 4, mask_zero=True), layers.Dense(4096, "tanh"), layers.Dense(3)]
+            model = keras.Sequential(body)
             rate = keras.optimizers.schedules.ExponentialDecay(1e-5 if reduction == "sum" else 0.01, 1, 0.9)
             loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, reduction=reduction)
             model.compile(keras.optimizers.SGD(rate, momentum=0.9), loss, metrics=["accuracy"])
@@ -25,7 +26,8 @@ def test_ten_steps_under_a_real_cap_match_the_uncapped_run(cpu):
             return [*model.get_weights(), *logs, model.predict(x, 610, verbose=0), int(model.optimizer.iterations)]
         for reduction in ("sum_over_batch_size", "mean_with_sample_weight", "sum"):
             found, expected = outcome(reduction, True), outcome(reduction, False)
-            tell(error=max(float(numpy.abs(a - b).max()) for a, b in zip(found, expected, strict=True)), steps=found[-1])
+            error = max(float(numpy.abs(a - b).max()) for a, b in zip(found, expected, strict=True))
+            tell(error=error, steps=found[-1])
     """
     result = cpu.run(program, **TENSORFLOW_HOST_CAP)
     assert [(one["error"] < 1e-5, one["steps"]) for one in result.told] == [(True, 10)] * 3, result.told
@@ -62,7 +64,8 @@ def test_a_protected_model_still_saves_compiles_and_refuses_what_is_unsafe(cpu):
         for protect in (memkit.protect, lambda model: model):
             keras.utils.set_random_seed(0)
             model = protect(keras.Sequential([keras.Input([3]), keras.layers.Dense(3)]))
-            model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), 8.0, 2), "mse", steps_per_execution=2)
+            optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), 8.0, 2)
+            model.compile(optimizer, "mse", steps_per_execution=2)
             found = model.fit(x, x, batch_size=2, epochs=2, shuffle=False, verbose=0).history["loss"]
             model.compile("sgd", "mae", run_eagerly=True)
             found += [model.train_on_batch(x, x), model.test_on_batch(x, x), model.predict_on_batch(x).sum()]

@@ -50,7 +50,7 @@ SETUP = """
             def on_after_backward(self, trainer, module): events.append(module.last.bias.grad is not None)
             def on_before_optimizer_step(self, *_): events.append("optimizer")
         def make(**options):
-            quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False)
+            quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False)
             return lightning.Trainer(accelerator="cpu", max_steps=10, callbacks=[Events()], **quiet, **options)
         def outcome(trainer, cap=None):
             torch.manual_seed(0)

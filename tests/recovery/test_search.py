@@ -91,8 +91,8 @@ UNSEEN_MODELS = {
         tf = load("tensorflow")
         import keras
         layers = keras.layers
-        body = [layers.Embedding(30_011, 384), layers.LayerNormalization(), layers.Dense(1111, "silu"), layers.Dense(9001)]
-        model = keras.Sequential([keras.Input([77], dtype="int32"), *body])
+        body = [layers.Embedding(30_011, 384), layers.LayerNormalization(), layers.Dense(1111, "silu")]
+        model = keras.Sequential([keras.Input([77], dtype="int32"), *body, layers.Dense(9001)])
         model.compile("rmsprop", keras.losses.SparseCategoricalCrossentropy(from_logits=True), jit_compile=True)
         def trial(rows):
             model.train_on_batch(tf.zeros([rows, 77], "int32"), tf.zeros([rows, 77], "int32"))
