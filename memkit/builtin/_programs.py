@@ -50,3 +50,9 @@ def stated(case: Case, pattern: str) -> int | None:
     """The number that stands where the pattern has ``{}``, at its last place in the log."""
     numbers = re.findall(pattern.replace(" ", r"\s?").replace("{}", r"(\d{1,12})"), case.trace.text)
     return int(numbers[-1]) if numbers else None
+
+
+def stated_share(case: Case, option: str) -> float | None:
+    """The fraction that the log last gives for an option, whether it is spelt as a keyword or as a flag."""
+    shares = re.findall(option.replace("_", "[_-]") + r"\W{1,3}([01]\.\d{1,6})", case.trace.text)
+    return float(shares[-1]) if shares else None

@@ -7,7 +7,7 @@ from attrs import evolve
 
 from memkit.builtin._programs import ON_A_GPU, Account, Program, stated
 from memkit.model import Device, Failure, Remedy, format_size
-from memkit.plugins import Case, Excerpt, Format
+from memkit.plugins import Case, Excerpt, Format, with_allocator
 
 Buffer = Literal["weights", "kv_cache", "compute"]
 
@@ -26,6 +26,11 @@ _SHORT_CONTEXT = 2048
 _USUAL_MICRO_BATCH = 512
 
 SMALLER_WEIGHTS = Remedy("smaller_weights", "Use a smaller quantisation, such as Q4_K_M, or a smaller model.")
+_CACHE = Remedy(
+    "quantise_cache",
+    "Keep the KV cache in 8 bits. Its V half needs flash attention.",
+    "--cache-type-k q8_0 --cache-type-v q8_0",
+)
 
 
 def _placed(failure: Failure, excerpt: Excerpt) -> Failure:
@@ -38,6 +43,12 @@ def _placed(failure: Failure, excerpt: Excerpt) -> Failure:
     if card := re.fullmatch(r"[A-Za-z]+(\d{1,3})", name):
         return evolve(failure, memory="device", device=Device(kind="gpu", index=int(card[1])))
     return failure
+
+
+def _with_vulkans_limit(failure: Failure, excerpt: Excerpt) -> Failure:
+    """A driver refuses a buffer above some size, often 4 GiB, however much is free."""
+    is_too_large = excerpt.find_all("buffer size exceeds device (?:memory allocation|buffer size) limit")
+    return with_allocator(failure, limit_kind="allocation") if is_too_large else failure
 
 
 def is_ggmls(case: Case) -> bool:
@@ -94,6 +105,7 @@ class LlamaCppBackend(Program):
             keywords="allocation of size",
             pattern=r"Device memory allocation of size {requested} failed",
             facts=_GPU,
+            refine=_with_vulkans_limit,
         ),
         Format(
             name="ggml-host",
@@ -144,14 +156,13 @@ class LlamaCppBackend(Program):
         if not is_ggmls(case) or is_ollamas(case):
             return None
         context = Remedy("context_length", "Allow a shorter context.", f"--ctx-size {shorter_context(case)}")
-        cache = Remedy("quantise_cache", "Keep the KV cache in 8 bits.", "--cache-type-k q8_0 --cache-type-v q8_0")
         rows = max((stated(case, "n_ubatch = {}") or _USUAL_MICRO_BATCH) // 4, 1)
         batch = Remedy("smaller_prefill", "Read prompts in smaller pieces.", f"--ubatch-size {rows}")
         text = "Put fewer layers on the GPU, or spread them over more cards with --tensor-split."
         layers = Remedy("fewer_gpu_layers", text, f"--n-gpu-layers {fewer_layers(case) or 'N'}")
         plans = {
             "weights": [layers, SMALLER_WEIGHTS, context],
-            "kv_cache": [context, cache, layers],
+            "kv_cache": [context, _CACHE, layers],
             "compute": [batch, context, layers],
             None: [layers, context, SMALLER_WEIGHTS],
         }

@@ -7,7 +7,11 @@ from memkit.builtin._programs import Account, Program
 from memkit.model import Failure, Remedy, format_size
 from memkit.plugins import Case, Excerpt, Format
 
-_CACHE = Remedy("quantise_cache", "Keep the KV cache in 8 bits.", "OLLAMA_KV_CACHE_TYPE=q8_0 ollama serve")
+_CACHE = Remedy(
+    "quantise_cache",
+    "Keep the KV cache in 8 bits: set these for the server, and restart it.",
+    "OLLAMA_FLASH_ATTENTION=1 OLLAMA_KV_CACHE_TYPE=q8_0",
+)
 
 
 def _with_what_is_left(failure: Failure, excerpt: Excerpt) -> Failure:

@@ -9,15 +9,12 @@ from memkit.plugins import Advice, Case, Excerpt, Format, with_allocator
 
 _HOST = Failure(memory="host")
 _KILLED = evolve(_HOST, framework="os")
+_NOT_ABOUT_RAM = r"(?i).{0,60}(?:out_of_memory|RMM failure|cudaError|CUDA error|cuMemAlloc|MEM_OBJECT|write\+execute)"
 
 
 def _unless_about_a_device(failure: Failure, excerpt: Excerpt) -> Failure | None:
-    """RMM and Thrust raise these types for device memory, and cffi for a security policy."""
-    return (
-        None
-        if re.match(r"[^\n]{0,60}(?:out_of_memory|RMM failure|cudaError|CUDA error|write\+execute)", excerpt.text)
-        else failure
-    )
+    """RMM, Thrust, PyCUDA and PyOpenCL raise these types for device memory, and cffi for a security policy."""
+    return None if re.match(_NOT_ABOUT_RAM, excerpt.text) else failure
 
 
 def _kernel(failure: Failure, excerpt: Excerpt) -> Failure:
@@ -56,6 +53,14 @@ class OsBackend:
             keywords=["not allocate", "Errno 12]"],
             pattern=r"\[Errno 12\]|Cannot allocate memory(?! in static TLS)",
             facts=_KILLED,
+        ),
+        Format(
+            name="lock-refused",
+            role="warning",
+            versions="llama.cpp, which goes on without locking",
+            sample="warning: failed to mlock 4096-byte buffer: Cannot allocate memory",
+            keywords="failed to mlock",
+            pattern=r"failed to mlock[^\n]{0,100}? Cannot allocate memory",
         ),
         Format(
             name="native-allocation",
@@ -128,6 +133,8 @@ class OsBackend:
                 "code: -9",
                 "code = -9",
                 "code 137",
+                "status 137",
+                "status (137",
                 ": killed",
                 "killed  ",
                 "已杀死",
@@ -138,7 +145,7 @@ class OsBackend:
                 |(?:zsh|signal): killed|\]\s(?:\+\s)?\d+ killed
                 |exit code : -9(?!\d)|SIGKILL\(-9\)|已[杀殺]死
                 |return code = -9(?!\d)|with signal SIGKILL|<Signals\.SIGKILL: 9>|Signal 9 \(SIGKILL\)
-                |exit(?:ed with)? code 137
+                |exit(?:ed with)? (?:code|status) \(?137(?!\d)|Negsignal\.SIGKILL|Killed signal terminated program
             """,
             facts=evolve(_HOST, certain=False),
         ),

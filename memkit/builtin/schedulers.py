@@ -18,6 +18,7 @@ _ASKING = {
     "pbs-memory-limit": ("Ask PBS for more RAM: mem, or vmem if that is what it names.", "#PBS -l mem={}gb"),
     "sge-memory-limit": ("Ask Grid Engine for more with -l h_vmem, which counts for each slot.", None),
     "container-oom": ("Raise the container's limit (resources.limits.memory, --memory).", "memory: {}Gi"),
+    "dask-worker": ("Give each Dask worker more with --memory-limit, or use smaller partitions.", None),
     "cloud-job": ("Choose a machine type with more RAM. A larger GPU does not help.", None),
 }
 
@@ -133,6 +134,14 @@ class SchedulersBackend:
             pattern=r"""
                 replica [\w\s-]{1,40}? ran out-of-memory|use an instance type with more memory|Replicas low on memory
             """,
+            facts=_KILLED,
+        ),
+        Format(
+            name="dask-worker",
+            versions="Dask",
+            sample="distributed.nanny - WARNING - Worker exceeded 95% memory budget. Restarting",
+            keywords="memory budget",
+            pattern=r"exceeded \d{1,3}% memory budget\. Restart",
             facts=_KILLED,
         ),
         Format(

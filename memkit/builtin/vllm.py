@@ -2,12 +2,15 @@
 
 from attrs import evolve
 
-from memkit.builtin._programs import ON_A_GPU, Account, Program, stated, was_read_by
+from memkit.builtin._programs import ON_A_GPU, Account, Program, stated, stated_share, was_read_by
 from memkit.model import Device, Failure, Process, Remedy
 from memkit.plugins import Case, Excerpt, Format, keyword_remedy, with_allocator
 
 _GPU = evolve(ON_A_GPU, framework="torch")
 _USUAL_SEQUENCES = 256
+_USUAL_SHARE = 0.9
+# Above this, the context and CUDA graphs seldom fit beside it.
+_LARGEST_SHARE = 0.95
 
 
 def _taken_at_start(failure: Failure, excerpt: Excerpt) -> Failure:
@@ -39,8 +42,7 @@ def _more_cards(case: Case, id_: str = "more_devices") -> Remedy:
 
 
 def _smaller_share(case: Case, reason: str) -> Remedy:
-    percent = stated(case, r"gpu[_-]memory[_-]utilization\W{1,3}0\.{}")
-    share = float(f"0.{percent or 9}")
+    share = stated_share(case, "gpu_memory_utilization") or _USUAL_SHARE
     remedy = Remedy("vllm_options", f"Lower vLLM's gpu_memory_utilization, {reason}.")
     return _option(case, remedy, gpu_memory_utilization=round(share * 0.85, 2))
 
@@ -53,22 +55,30 @@ def _at_start(case: Case) -> Account:
     return Account([*remedies, Remedy("make_room", "Or stop whatever else is using the device.")], "load")
 
 
-def _for_the_cache(case: Case) -> Account:
+def _larger_share(case: Case, remedy: Remedy) -> list[Remedy]:
+    if (stated_share(case, "gpu_memory_utilization") or _USUAL_SHARE) >= _LARGEST_SHARE:
+        return []
+    return [_option(case, remedy, gpu_memory_utilization=_LARGEST_SHARE)]
+
+
+def _without_a_cache(case: Case) -> Account:
+    more = Remedy("vllm_options", "Raise vLLM's gpu_memory_utilization, or lower its max_model_len.")
+    explanation = "the weights and a trial batch fill vLLM's share of it, and leave nothing for the KV cache"
+    return Account([*_larger_share(case, more), _more_cards(case)], "load", "weights", explanation)
+
+
+def _with_a_short_cache(case: Case) -> Account:
     fits = stated(case, r"(?:stored in KV cache \(|maximum model length is ){}")
     wanted = stated(case, r"max seq len \({}")
-    more = Remedy("larger_cache_share", "Raise gpu_memory_utilization, if nothing else needs the device.")
-    more = _option(case, more, gpu_memory_utilization=0.95)
-    if case.trace.mentions("cache\\s?blocks"):
-        first = evolve(more, id="vllm_options", text="Raise vLLM's gpu_memory_utilization, or lower its max_model_len.")
-        explanation = "the weights and a trial batch fill vLLM's share of it, and leave nothing for the KV cache"
-        return Account([first, _more_cards(case)], "load", "weights", explanation)
     shorter = Remedy("vllm_options", "Lower vLLM's max_model_len to what the KV cache can hold.")
-    halved = _option(case, Remedy("quantise_cache", "Keep the KV cache in 8 bits."), kv_cache_dtype="fp8")
+    more = Remedy("larger_cache_share", "Raise gpu_memory_utilization, if nothing else needs the device.")
+    remedies = [_option(case, shorter, max_model_len=fits) if fits else shorter, *_larger_share(case, more)]
+    if not case.trace.mentions(r"kv[_-]cache[_-]dtype\W{1,3}fp8"):
+        remedies.append(_option(case, Remedy("quantise_cache", "Keep the KV cache in 8 bits."), kv_cache_dtype="fp8"))
     explanation = "the KV cache has no room for one request of full length"
     if fits and wanted:
         explanation = f"one request may have {wanted:,} tokens, and the KV cache has room for {fits:,}"
-    first = _option(case, shorter, max_model_len=fits) if fits else shorter
-    return Account([first, more, halved], "load", "kv_cache", explanation)
+    return Account(remedies, "load", "kv_cache", explanation)
 
 
 def _while_running(case: Case) -> Account:
@@ -130,7 +140,8 @@ class VllmBackend(Program):
         if was_read_by(case, "vllm-start"):
             return _at_start(case)
         if was_read_by(case, "vllm-cache"):
-            return _for_the_cache(case)
+            has_none = "blocks" in (case.failure.message or "")
+            return _without_a_cache(case) if has_none else _with_a_short_cache(case)
         if case.trace.find(r":wake_up:"):
             return Account([_smaller_share(case, "since it wakes up on a device that the trainer still uses")])
         if case.trace.find(r":(?:load_model|create_weights|load_weights):"):

@@ -47,7 +47,7 @@ def judge(
 
 
 def _causes(figures: Figures, ruled_out: tuple[Cause, ...]) -> list[MatchedCause]:
-    if figures.failure.memory in ("host", "pinned", "shared"):
+    if figures.failure.memory in ("host", "pinned", "shared") or _names_no_memory(figures.failure):
         return [matched for rule in (_leak, _host) if (matched := rule(figures))]
     if starved := _starved(figures):
         return [starved]
@@ -56,6 +56,11 @@ def _causes(figures: Figures, ruled_out: tuple[Cause, ...]) -> list[MatchedCause
         rules += [_fragmentation, _other_framework, _unnamed_holder, _other_process]
     holding = [matched for rule in (*rules, _outside) if (matched := rule(figures))]
     return [matched for matched in holding if matched.cause not in ruled_out] or [_working_set(figures)]
+
+
+def _names_no_memory(failure: Failure) -> bool:
+    """A program that runs out of a device's memory nearly always says so. One that does not presumably means RAM."""
+    return failure.format == GENERAL.name and not (failure.memory or failure.framework or failure.device)
 
 
 def _host(figures: Figures) -> MatchedCause:

@@ -38,6 +38,7 @@ _PREFIX = re.compile(
     )){1,12}""",
     re.VERBOSE,
 )
+_LABEL = re.compile(r"\d{1,5}:\s")
 _LATE_RANK = re.compile(r"\[rank(\d{1,6})\]:")  # behind a progress bar
 _WORKER_RANK = re.compile(r"(?:rank=|_TP)(\d{1,6})")
 
@@ -67,15 +68,22 @@ class Line(NamedTuple):
 def clean_lines(block: Block) -> Iterator[Line]:
     """The lines of a block and its margins, empty ones too."""
     time = None
-    after_stamp = False
+    may_be_wrapped = False
     number = block.first_line - block.before.count("\n")
     for part, owned in ((block.before, False), (block.body, True), (block.after, False)):
         for offset, raw in enumerate(part.split("\n")):
             for text in _repaired(raw):
-                line = _without_prefix(text, number + offset, time, owned, after_stamp)
-                after_stamp, time = line.stamped and line.rank is None, line.time
+                line = _without_prefix(text, number + offset, time, owned, may_be_wrapped)
+                may_be_wrapped, time = _may_go_on(line), line.time
                 yield line
         number += part.count("\n")
+
+
+def _may_go_on(line: Line) -> bool:
+    """Whether a "12: " that opens the next line is the rest of this one, since srun would have labelled both."""
+    if line.rank is not None or _LABEL.match(line.text):
+        return False
+    return line.stamped or line.text[-1:].isalpha()
 
 
 def _repaired(raw: str) -> Iterator[str]:
@@ -105,14 +113,15 @@ def _unmarked(match: re.Match[str]) -> str:
     return html.unescape(match[0]) if match[0][0] == "&" else "\n" if match[0].startswith("<br") else ""
 
 
-def _without_prefix(text: str, number: int, time: str | None, owned: bool, after_stamp: bool) -> Line:
+def _without_prefix(text: str, number: int, time: str | None, owned: bool, may_be_wrapped: bool) -> Line:
     width, text = len(text), text.rstrip(" \t│┃║")
     ends_a_word = len(text) < width
     rank = writer = None
     stamped, level, commented = False, "", False
     prefix = _PREFIX.match(text)
-    # srun labels every line, so a lone "12: " under a logger's line is the rest of that line.
-    if prefix and not (after_stamp and prefix.lastgroup == "slurm"):
+    if prefix and may_be_wrapped and prefix.lastgroup == "slurm":
+        prefix = _PREFIX.match(text, 0, prefix.start("slurm"))
+    if prefix:
         text = text[prefix.end() :]
         writer = rank = prefix["rank"] or prefix["mpi"] or prefix["slurm"]
         if worker := prefix["worker"]:

@@ -16,7 +16,7 @@ _KIND = rf"""(?:(?:
     |dedicated|main|contiguous|total|the|its|your
 ){_JOIN}){{0,3}}"""
 _MEMORY = r"(?:memory|mem(?![a-z])|v?ram(?![a-z])|hbm)"
-_WORDS = r"(?:[\w'.()-]{1,30}\s){0,5}"
+_WORDS = r"(?:[\w'.%()-]{1,30}\s){0,5}"
 _SIZE = r"\d[\d.,]{0,24} (?:[KMGTPE]i?B|bytes?|[KMGTB](?![a-z]))"
 _CANNOT = r"(?:fail(?:ed|ure|s)?|unable|not able|can(?: not|'?t)|could(?: not|n'?t)|error)(?: (?:to|in|while|when))?"
 
@@ -25,11 +25,13 @@ _FAILED = rf"""
     ran out{_JOIN}of{_JOIN}{_KIND}{_MEMORY}
     |{_CANNOT} (?:re|c|m|cudam|hipm)?alloc\w{{0,8}}(?=[^\n]{{0,60}}?(?:{_MEMORY}|{_SIZE}|buffer|tensor|array|workspace))
     |{_CANNOT} (?:reserve|m?map|commit|pin) (?={_SIZE})
-    |(?:{_MEMORY}|buffer|mem_object){_JOIN}alloc\w{{0,6}}{_JOIN}{_WORDS}(?:fail|error)
+    |(?:{_MEMORY}|buffer)(?:{_JOIN}object)?{_JOIN}alloc\w{{0,6}}{_JOIN}{_WORDS}(?:fail|error)
     |(?:[mc]|re)alloc\w{{0,10}}(?:\([^()\n]{{0,60}}\))?:? {_WORDS}fail
+    |alloc(?:ate)?{_MEMORY} fail
     |alloc(?:ation)? {_WORDS}fail(?=[^\n]{{0,100}}?(?:{_MEMORY}|{_SIZE}))
     |alloc(?:ation|ating)? (?:of )?{_SIZE} {_WORDS}fail
     |{_MEMORY}[^\n]{{0,40}}?(?:could |can)not be allocated
+    |(?:tried|attempted) to allocate (?={_SIZE})
     |tried to (?:allocate|use) more {_KIND}{_MEMORY}
     |无法分配[^\n]{{0,30}}?[内显]存|[内显]存分配失败
 """
@@ -39,6 +41,8 @@ _EXHAUSTED = rf"""
     |(?:(?:not?|n't)(?: have)?{_JOIN}(?:enough|sufficient)|insufficient|no (?:more|free|available)|lack of|low on)
     {_JOIN}{_KIND}{_MEMORY}(?! (?:bandwidth|info|stat))
     |{_MEMORY}{_JOIN}(?:pool |arena )?(?:is |was |has been )?(?:exhausted|exceeded|full\b|insufficient|not enough)
+    |\bno\s{_KIND}{_MEMORY} (?:available|left|for)\b|insufficient (?:system resources|space in device)
+    |exceed(?:s|ed)? (?:the )?max(?:imum)? (?:size of )?(?:array size|buffer size|(?:memory object )?allocation)
     |exhausted {_KIND}{_MEMORY}
     |{_MEMORY}{_JOIN}(?:usage )?(?:limit|quota|budget){_JOIN}{_WORDS}(?:exceeded|reached)
     |(?:(?:exceed|reach)(?:s|e[ds]|ing)?|gone over|running beyond) {_WORDS}
@@ -47,39 +51,53 @@ _EXHAUSTED = rf"""
     |{_MEMORY}[^\n]{{0,80}}?(?:less|smaller) than (?:the )?(?:requested|required|desired|needed)
     |more {_KIND}{_MEMORY} (?:\([^()\n]{{0,30}}\) )?than (?:is |was )?(?:currently )?(?:available|allowed|free)
     |(?:not|n't|too (?:large|big) to) fit (?:in|into|on) {_KIND}(?:{_MEMORY}|gpu)|too (?:large|big) for {_KIND}{_MEMORY}
-    |(?:tried|trying|attempt(?:ed|ing)) to allocate (?={_SIZE})
-    |(?<![a-z])oom(?:{_JOIN}kill(?:ed|er)?)?(?![\w-])|(?<![a-z])MemoryError|bad_alloc|\benomem\b
+    |(?:trying|attempting) to allocate (?={_SIZE})
+    |(?<![a-z])oom(?:{_JOIN}kill(?:ed|er)?)?(?![\w-])|(?<![a-z])MemoryError|bad[_\s]alloc(?:ation)?|\benomem\b
     |[内显]存(?:不足|溢出|耗尽)|記憶體不足|メモリ不足|メモリが(?:足り|不足)|메모리가? 부족
     |(?:недостаточно|не хватает) памяти
     |nicht gen(?:ug|ügend) \w{{0,8}}speicher|m[eéó]+m[oó]i?r[ei]a? insuff?i[sc]\w{{3,5}}
 """
+# Trying every phrase at every character takes five times as long.
+_WHERE_A_PHRASE_MAY_START = r"(?=[^\W\d_])(?-i:(?<![a-z])|(?![a-z])|(?=.?.?alloc|n't|outof))"
 
 GENERAL = Format(
     name="general",
-    pattern=rf"(?i)(?P<failed>{_FAILED})|{_EXHAUSTED}",
+    pattern=rf"(?i){_WHERE_A_PHRASE_MAY_START}(?:(?P<failed>{_FAILED})|{_EXHAUSTED})",
     # In any case of letters. A large log is read only around these.
     keywords=(
         *(f"of{join}{word}" for join in ("", " ", "_", "-") for word in ("memory", f"device{join}memory")),
         *("of gpu mem", "of host mem", "of vram", "enough mem", "enough gpu", "enough free", "insufficient"),
         *("to alloc", "not alloc", "n't alloc", "alloc fail", "allocation fail", "allocation error", "bad_alloc"),
-        *("memory exhausted", "memory limit", "more memory", "memoryerror", " oom ", "oom-kill", "oomkill"),
+        *(
+            "bad alloc",
+            "memory exhausted",
+            "memory limit",
+            "memory budget",
+            "more memory",
+            "memoryerror",
+            " oom ",
+            "oom-kill",
+            "oomkill",
+        ),
+        *("no memory", "no gpu mem", "memory fail", "memoryfail", "exceeds max", "exceeded max"),
+        *("enomem", "memory quota"),
         *("存不足", "存溢出", "无法分配", "メモリ不足", "메모리 부족"),
     ),
     sample="FooError: not enough GPU memory: wanted 3 GiB, 1 GiB free",
 )
 
 _IS_AN_ERROR = r"""(?i)
-    error|exception|fatal|panic|abort|crash|fail|kill|terminat|\bdied|\berr\b|what\(\)|exhausted|reason:
+    error|exception|fatal|panic|abort|crash|fail|kill|terminat|stopped|\bdied|\berr\b|what\(\)|exhausted|reason:
     |(?:^|\s|\[)[EF](?:\d{4}\b|\s|\])
     |错误|报错|失败|エラー|오류|ошибка|fehler|erreur|\berro\b
 """
-_ENDS_THE_JOB = r"(?i)abort|exiting|exited|killed|terminat|fatal|crash|giving up|\bfailed"
+_ENDS_THE_JOB = r"(?i)abort|exiting|exited|killed|terminat|fatal|crash|giving up|restarting|\bfailed"
 _IS_A_WARNING = r"(?i)warn|\b(?:info|debug|note|notice)\b|(?:^|\s|\[)[IW](?:\d{4}\b|\s|\])"
 _GOES_ON = r"(?i)retry|skipping|continuing|ignor|not\sa\sfailure|fall(?:ing|s)?\s?back|reducing|disabling|instead"
 # What may stand around a phrase that is a message by itself, as in "sort: out of memory while merging".
 _OPENS_A_CLAUSE = r"(?i)(?:^|[:\]\"(]|\s-)\s?(?:(?:there\sis|[cgtnx]pu|cuda|hip|device|host|system)\s)?$"
 _CLOSES_A_CLAUSE = r"""(?i)
-    (?:\s?error)?(?:$|[.!:;,)"。]|\s?\(|\s(?:while|when|in|on|at|for|to|during|\w+ing|available)\b)
+    (?:\s?error)?(?:$|[.!:;,)"。]|\s?\(|\s(?:while|when|in|on|at|for|to|during|\w+ing|available|left)\b)
 """
 # An allocation can fail for other reasons, and other things than memory can be allocated.
 _ANOTHER_REASON = r"""(?i)
@@ -99,14 +117,14 @@ def verdict(phrase: re.Match[str], spot: Spot, stated: Failure) -> Literal["fail
         return None
     if raised_as(spot) or re.search(r"(?:Error|Exception):$", spot.previous):
         return "failure"
-    if spot.line.commented and stated.requested_bytes is None:
+    if spot.line.commented and not _shows_a_shortfall(stated):
         return None
     if compiled(_GOES_ON).search(spot.lead + spot.rest):
         return "warning"
     lead = f"{spot.line.level} {spot.lead}"
     if compiled(_IS_AN_ERROR).search(lead) or compiled(_ENDS_THE_JOB).search(spot.rest):
         return "failure"
-    if not (phrase["failed"] or _is_a_clause(spot) or _shows_a_shortfall(stated)):
+    if not (phrase["failed"] or _is_a_clause(spot) or _shows_a_shortfall(stated) or _passes_a_limit(spot, stated)):
         return None
     return "warning" if compiled(_IS_A_WARNING).search(lead) else "failure"
 
@@ -121,3 +139,9 @@ def _shows_a_shortfall(stated: Failure) -> bool:
     """Whether it says both what was wanted and what there was."""
     bounds = (stated.device and stated.device.free_bytes, stated.allocator and stated.allocator.limit_bytes)
     return stated.requested_bytes is not None and (bool(stated.notes) or any(bound is not None for bound in bounds))
+
+
+def _passes_a_limit(spot: Spot, stated: Failure) -> bool:
+    """Whether it says that a limit was passed, and how large that was."""
+    limit = stated.allocator and stated.allocator.limit_bytes
+    return limit is not None and re.search(r"(?i)exceed|over|beyond", spot.text) is not None

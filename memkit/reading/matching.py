@@ -25,6 +25,8 @@ _MESSAGE_SPAN = 4000
 _MESSAGE_KEPT = 1000
 # A message of no known format is taken to end within this many lines.
 _MESSAGE_LINES = 8
+# The last few frames or log lines before it, which may name a device that the message does not.
+_LEAD_UP = 500
 # Enough for the libraries to find their frames, progress bars and start-up lines in.
 _CONTEXT_BEFORE = 16_000
 _CONTEXT_AFTER = 3_000
@@ -115,7 +117,7 @@ class _Reader:
             if spot.line.number in self._taken:
                 continue
             bare = Failure(message=spot.lead + spot.text + spot.rest, format=general.GENERAL.name)
-            failure = with_stated_facts(bare, spot.lead, self._passage.lines_from(phrase.start(), _MESSAGE_LINES))
+            failure = self._with_stated_facts(bare, spot, phrase.start())
             verdict = general.verdict(phrase, spot, failure)
             is_an_echo = verdict == "warning" and spot.line.number - 1 in self._taken
             if verdict and not is_an_echo:
@@ -159,8 +161,12 @@ class _Reader:
             return None
         if is_error and failure.certain and not _has_figures(failure):
             # The program that passed the message on may have stated them in words of its own.
-            failure = with_stated_facts(failure, spot.lead, self._passage.lines_from(match.start, _MESSAGE_LINES))
+            failure = self._with_stated_facts(failure, spot, match.start)
         return self._placed(_with_tensors_size(failure), match, excerpt, spot)
+
+    def _with_stated_facts(self, failure: Failure, spot: Spot, start: int) -> Failure:
+        above = self._text[max(start - _LEAD_UP, 0) : start]
+        return with_stated_facts(failure, spot.lead, self._passage.lines_from(start, _MESSAGE_LINES), above)
 
     def _placed(self, failure: Failure, match: _Match, excerpt: Excerpt, spot: Spot) -> Message:
         frame = _user_frame(excerpt.traceback) if match.format.role == "error" else None

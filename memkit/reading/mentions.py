@@ -47,14 +47,18 @@ _STATEMENT = (
 _CALL = _GUTTER + r"(?:[\w.:]+[.:])?(?:[a-z_]\w*!?|[A-Z_]+)\("
 _STRING = r"""[rfb]?["'](?![^"']*["']\s?:)"""
 
-_CONDITION = r"(?i)(?:^|[.!?]\s)\W*(?:if|in\scase|unless|when\syou|to\s(?:avoid|fix|prevent)|tip|hint|how\s(?:to|do))\b"
+_CONDITION = r"""(?i)
+    (?:^|[.!?]\s)\W*(?:if|in\scase|unless|when\s(?:you|an?)|to\s(?:avoid|fix|prevent)|tip|hint|how\s(?:to|do))\b
+"""
+_CHANGE_NOTE = r"(?i)\W*(?:fix(?:e[ds])?|resolve[ds]|closes)\b"
 _HEDGE = r"""(?i)\b(?:
     if|unless|whether|in\scase|avoid\w*|prevent\w*|risks?|without|against|instead\sof|rather\sthan|otherwise|such\sas|e\.g
     |(?:may|might|can|could|would|will|should|to)\s(?:\w+\s){0,2}
     (?:be|cause|lead|result|run|get|go|hit|see|raise|throw|trigger|fail|end|encounter|experience|face|have|crash)
     |when\s(?:you|we|an?|the|it|there)
     |handl(?:e|es|ing)|catch(?:es|ing)?|fix|solve|simulat\w+|(?:check|watch|test|monitor)\w*\sfor|retry\w*\son
-    )\b[^.!?:]{0,80}$
+    |contain(?:s|ing)|mentions|(?:look|search|scan|grep)\w*\sfor
+    )\b(?:[^.!?:]|\.(?=\w)){0,80}$
     |\b(?:no|never|zero|possible|potential|(?:is|was|are|were|has|have)\s?n[o']t|not(?=\san?\s))\s(?:an?\s|any\s|been\s)?$
 """
 _GENERAL_TRUTH = r"(?i)\b(?:causes|leads\sto|results\sin|raises|throws|reduces|fixes)\b[^.!?:]{0,80}$"
@@ -126,5 +130,7 @@ def _is_advice(spot: Spot) -> bool:
     lead = f"{spot.previous} {spot.lead}" if _finds(_UNFINISHED, spot.previous) else spot.lead
     sentence = re.split(r"[.!?]\s", lead)[-1]
     if _finds(_GENERAL_TRUTH, sentence) and not raised_as(spot):
+        return True
+    if _starts(_CHANGE_NOTE, spot.lead):
         return True
     return _starts(_CONDITION, sentence) or _finds(_HEDGE, sentence) or _starts(_DEFINITION, spot.rest)

@@ -11,6 +11,7 @@ from memkit.reading.cleaning import Line, clean_lines
 _NARROWEST_TERMINAL = 30
 _STARTS_A_LINE = re.compile(r"[A-Z][a-z]{2,}(?:\s|$|\.\s)|[A-Z][a-z]\w{0,60}(?:Error|Exception)|\d{1,3}%")
 _ENDS_A_NUMBER = re.compile(r"[\d.]{1,22}\s?(?:$|[,\])/;>\"_(]|by|[KMGTB]|\w{1,30}_:|available)")
+_ENDS_A_SENTENCE = re.compile(r"[a-z]{2}\.")
 # This many letters on each side of a fold are enough to know a name by.
 _FOLD_LETTERS = 3
 # A loop that fails again and again prints a traceback of at most this many lines each time.
@@ -86,6 +87,8 @@ def _continues(last: Line, line: Line, vocabulary: str) -> bool:
         return False
     if _STARTS_A_LINE.match(line.text):
         return last.text[-_FOLD_LETTERS:] + line.text[:_FOLD_LETTERS] in vocabulary
+    if line.text[0].isdigit() and _ENDS_A_SENTENCE.fullmatch(last.text[-3:]):
+        return False
     if last.text[-1].isdigit() and line.text[0].isdigit():
         return _ENDS_A_NUMBER.match(line.text) is not None
     return True

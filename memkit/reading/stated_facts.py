@@ -9,21 +9,26 @@ from memkit.model import Allocator, Device, Failure, Tensor, format_size, parse_
 from memkit.plugins._formats import compiled
 
 _QUANTITY = r"""(?i)
-    (?<![\d.,_/-])(?<!0x)(?P<number>\d{1,3}(?:[,\s]\d{3}){1,6}(?!\d)|\d{1,22}(?:\.\d{1,12})?)
-    (?:\s?(?P<unit>[KMGTPE]i?B(?:ytes?)?|[KMGT]i?|bytes?|B|字节))?(?![a-z\d%/]|\.\d)
+    (?<![\d.,_-])(?<![^B]/)(?<!0x)(?P<number>\d{1,3}(?:[,\s]\d{3}){1,6}(?!\d)|\d{1,22}(?:\.\d{1,12})?)
+    (?:\s?(?P<unit>[KMGTPE]i?B(?:ytes?)?|(?:kilo|mega|giga|tera)bytes?|[KMGT]i?|bytes?|B|字节))?(?![a-z\d%]|(?<!B)/|/\D|\.\d)
 """
 # The words that give a size its role.
 _ROLES = r"""(?i)
     (?P<allocated>(?<!to\s)(?<!be\s)allocated|已分配|已经分配)
     |(?P<requested>alloc(?!ator|ations)|request|requir|need|want|asked|to\s(?:reserve|m?map|commit)|分配|需要|申请|割り当て|выделить)
-    |(?P<free>free|avail|remain|left|only|可用|空闲|剩余|空き|свободно)
+    |(?P<free>free|have:|avail|remain|left|only|可用|空闲|剩余|空き|свободно)
     |(?P<total>total|capacity|总容量|总计)
     |(?P<reserved>reserved|保留)
-    |(?P<limit>limit|max(?:imum)?\b|allowed|budget|quota|上限)
+    |(?P<limit>limit|max(?:imum)?\b|allowed|budget|quota|(?:larger|greater)\sthan|上限)
 """
 _BEFORE_A_LATER_ROLE = r"(?i)\)?\s?(?:of\s)?(?:(?:\w+\s)?(?:memory|v?ram)\s)?(?:(?:is|was|are|has|been|already)\s)*"
 _STARTS_THE_NEXT = r"(?i)\w*(?:\s(?:\w+\s)?memory)?(?:\s(?:of|is))?\s?(?P<sign>[:=(])?\s?\d"
-_SIZE_OF_A_BUFFER = r"(?i)(?<!batch.)(?<!block.)(?<!page.)(?:size|bytes)(?:\sof)?\W{1,3}$"
+# As in "7.2 GB of 4 GB used", where the second size is the limit.
+_USED_OF = r"(?i)(?:/|\s(?:out\s)?of\s)$"
+_USED = r"(?i)\s(?:\w+\s){0,2}used\b"
+# As in "needs 2 GB free", where the word after the size does not give its role.
+_LABELLED_AS_NEEDED = r"(?i)\b(?:needs?|requires):?\s$"
+_SIZE_OF_A_BUFFER = r"(?i)(?<!batch.)(?<!block.)(?<!page.)(?<!memory.)(?:size|bytes)(?:\sof)?\W{1,3}$"
 _JUST_BEFORE_A_BARE_NUMBER = r"""(?i)
     (?:bytes|size|requested|required|needed|available|free|limit|memory|alloc\w*)(?:\sof)?\W{1,3}$
 """
@@ -36,10 +41,10 @@ _MEMORIES = r"""(?i)
     (?P<pinned>pinned|page-locked|(?:cuda|hip|cuMem)(?:HostAlloc|MallocHost|HostMalloc))
     |(?P<shared>/dev/shm|\bshm\b|shared\smemory)
     |(?P<device>gpu|cuda|cuMem|vram|\bhip|rocm|vulkan|\bvk|metal|\bmps\b|hbm|\b[tnx]pu|opencl|\bcl_|directml|d3d|tensorrt
-    |\brmm\b|device[\s_]?mem|on\sdevice|video\smem|graphics|显存)
+    |\brmm\b|dev(?:ice)?[\s_]?mem|[io]n\sdevice|device\W{1,2}(?:id|\d)|\bdml|video\smem|graphics|显存)
     |(?P<host>host[\s_]?(?:mem|alloc)|on\s(?:the\s)?host|(?:system|physical|virtual|main)\smem|\bram\b|\bcpu|heap|java|jvm
-    |\b(?:[mc]|re)alloc\b|mmap|\bfork|cgroup|container|enomem|errno\W{1,2}12|os\serror\s12|vector\sof\ssize|runtime:\s|kill
-    |cannot\sallocate\smemory\b(?!\s\w)|bad_alloc|(?<![a-z])MemoryError)
+    |(?<![a-z])(?:[mc]|re)alloc\b|mmap|\bfork|cgroup|container|enomem|errno\W{1,2}12|os\serror\s12|vector\sof\ssize|runtime:\s|kill
+    |cannot\sallocate\smemory\b(?!\s\w)|bad[_\s]alloc|(?<![a-z])MemoryError)
 """
 _DEVICE_KINDS = r"(?i)\b(?P<kind>[tnx]pu|mps)|(?P<mps>metal)|(?P<gpu>gpu|cuda|vram|\bhip|rocm|vulkan|显存)"
 _DEVICE_INDEX = r"""(?i)
@@ -49,11 +54,14 @@ _SHAPE = r"(?i)shape\W{0,3}[\[(](\d{1,12}(?:\s?[,x]\s?\d{1,12}){0,15}),?[\])]"
 _DTYPE = r"\b(?:b?float(?:16|32|64)|u?int(?:8|16|32|64))\b"
 
 
-def with_stated_facts(failure: Failure, lead: str, lines: Sequence[str]) -> Failure:
-    """Add what a message states to a failure without figures. ``lead`` is what stands before the first line."""
+def with_stated_facts(failure: Failure, lead: str, lines: Sequence[str], above: str) -> Failure:
+    """Add what a message states to a failure without figures.
+
+    ``lead`` is what stands before the first of the ``lines``, and ``above`` is the text that leads up to it.
+    """
     text = lead + "\n".join(_of_one_message(lines))
     sizes = dict(reversed(list(_sizes(text))))  # the first of each role counts
-    memory = failure.memory or _memory(text)
+    memory = failure.memory or _memory(text) or _device_nearby([above, *lines])
     requested = sizes.get("requested") or sizes.get("buffer")  # 0 is what is left of a size that was rounded down
     failure = evolve(failure, memory=memory, requested_bytes=requested, tensor=failure.tensor or _tensor(text))  # type: ignore[arg-type]
     if memory in ("host", "pinned", "shared"):
@@ -99,6 +107,10 @@ def _in_bytes(quantity: re.Match[str], before: str, after: str) -> int | None:
 
 def _role(before: str, after: str) -> str | None:
     """The word right after a size, unless that introduces the next size, and otherwise the last one before it."""
+    if compiled(_USED_OF).match(before) and compiled(_USED).match(after):
+        return "limit"
+    if compiled(_LABELLED_AS_NEEDED).search(before):
+        return "requested"
     roles = compiled(_ROLES)
     earlier = [word.lastgroup for word in roles.finditer(before)]
     filler = compiled(_BEFORE_A_LATER_ROLE).match(after)
@@ -119,6 +131,12 @@ def _memory(text: str) -> str | None:
     if re.search(r"(?i)(?:host|system|cpu)[\s_]?mem", text.partition("\n")[0]):
         named.discard("device")
     return next((kind for kind in ("pinned", "shared", "device", "host") if kind in named), None)
+
+
+def _device_nearby(lines: Sequence[str]) -> str | None:
+    """Only a device is taken from other lines, since any log has words for the host."""
+    named = {word.lastgroup for word in compiled(_MEMORIES).finditer("\n".join(lines))}
+    return "device" if "device" in named else None
 
 
 def _tensor(text: str) -> Tensor | None:

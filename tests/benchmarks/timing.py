@@ -2,7 +2,6 @@
 
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from contextlib import contextmanager
@@ -11,12 +10,12 @@ import gpusim
 from rig import Machine
 
 
-def seconds(*command, repeats=7, environment=None):
+def seconds(*command, repeats=7, environment=None, check=False):
     """The median wall time of a command, after one run to warm the caches if it is repeated."""
 
     def once():
         start = time.perf_counter()
-        subprocess.run(list(map(str, command)), capture_output=True, env=environment)
+        subprocess.run(list(map(str, command)), capture_output=True, env=environment, check=check)
         return time.perf_counter() - start
 
     if repeats > 1:
@@ -24,8 +23,9 @@ def seconds(*command, repeats=7, environment=None):
     return statistics.median(once() for _ in range(repeats))
 
 
-def import_torch_seconds():
-    return seconds(sys.executable, "-c", "import torch", repeats=5)
+def with_bytecode(environment, folder):
+    """Variables under which every package is compiled once, as pip leaves it, however it was installed."""
+    return environment | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder / "bytecode")}
 
 
 @contextmanager

@@ -45,11 +45,22 @@ def under(*frames, error=None):
         ("CUDA out of memory occurred when warming up sampler with 64 dummy requests.", "vllm", None, "seqs 32"),
         ("tensor_parallel_size=2\n" + under(("vllm/worker.py", "load_model")), "vllm", "weights", "parallel-size 4"),
         ("gpu_memory_utilization=0.6\n" + under(("vllm/cumem.py", "wake_up")), "vllm", None, "utilization 0.51"),
+        ("gpu_memory_utilization=0.08\n" + under(("vllm/cumem.py", "wake_up")), "vllm", None, "utilization 0.07"),
         (under(("vllm/runner.py", "execute_model")), "vllm", None, "utilization 0.77"),
         ("RuntimeError: Not enough memory. Please try to increase --mem-fraction-static.", "sglang", "weights", "0.92"),
         ("Decode out of memory. Try to lower your batch size.", "sglang", "kv_cache", "--max-running-requests"),
         (under(("sglang/srt/logits_processor.py", "forward")), "sglang", "logits", "--chunked-prefill-size 2048"),
         (under(("sglang/srt/cuda_graph_runner.py", "capture")), "sglang", None, "--mem-fraction-static 0.7"),
+        ("tp_size=4\n" + under(("sglang/srt/runner.py", "load_model")), "sglang", "weights", "--tp-size 8"),
+        ("mem_fraction_static=0.6\n" + under(("sglang/srt/cuda_graph_runner.py", "capture")), "sglang", None, "c 0.51"),
+        ("#running-req: 12\nDecode out of memory. Try to lower your batch size.", "sglang", "kv_cache", "requests 6"),
+        (
+            "ValueError: Loaded weights leave no GPU memory for the KV cache under --mem-fraction-static=0.95. Raise "
+            "--mem-fraction-static above 0.960",
+            "sglang",
+            "weights",
+            "--mem-fraction-static 0.98",
+        ),
         ("Not enough memory to handle 8192 prefill tokens.", "tgi", None, "--max-batch-prefill-tokens 4096"),
         (WEIGHTS, "llama.cpp", "weights", "--n-gpu-layers 22"),
         (CACHE, "llama.cpp", "kv_cache", "--ctx-size 8192"),
@@ -63,6 +74,42 @@ def test_a_server_is_advised_in_its_own_options(text, library, situation, code):
     assert (diagnosis.failure.libraries, diagnosis.situation) == ((library,), situation)
     assert code in diagnosis.remedies[0].code
     assert not any(word in str(diagnosis) for word in ("memkit.", "backward", "16 bits", "lacks"))
+
+
+@pytest.mark.parametrize(
+    ("setting", "error", "remedy"),
+    [
+        ("--gpu-memory-utilization 0.97", TOO_LONG, "larger_cache_share"),
+        ("kv_cache_dtype='fp8'", TOO_LONG, "quantise_cache"),
+        (
+            "mem_fraction_static=0.95",
+            "RuntimeError: Not enough memory. Please try to increase --mem-fraction-static.",
+            "larger_cache_share",
+        ),
+    ],
+)
+def test_a_setting_that_the_log_shows_is_not_offered(setting, error, remedy):
+    offered = [[one.id for one in memkit.diagnose(text).remedies] for text in (error, f"{setting}\n{error}")]
+    assert [remedy in ids for ids in offered] == [True, False]
+
+
+def test_a_buffer_that_vulkan_refuses_for_its_size_meets_a_limit():
+    refused = "ggml_vulkan: Device memory allocation of size 5000000000 failed.\n"
+    reason = "ggml_vulkan: Requested buffer size exceeds device memory allocation limit"
+    assert [memkit.diagnose(text).cause for text in (refused, refused + reason)] == ["working_set", "limit"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Process `align` terminated with an error exit status (137)",
+        "Task exited with return code Negsignal.SIGKILL",
+        "c++: fatal error: Killed signal terminated program cc1plus",
+    ],
+)
+def test_a_kill_is_only_a_symptom(text):
+    diagnosis = memkit.diagnose(text)
+    assert (diagnosis.cause, diagnosis.confidence) == ("host_memory", "presumed")
 
 
 def test_vllms_keywords_are_also_given_as_data():
@@ -140,6 +187,7 @@ def test_a_schedulers_kill_gives_its_limit(text, code):
     "text",
     [
         COMPUTE + "sched_reserve: compute buffer allocation failed, retrying without pipeline parallelism\n",
+        "warning: failed to mlock 4096-byte buffer (after previously locking 0 bytes): Cannot allocate memory",
         "ggml_cuda_host_malloc: failed to allocate 4096.00 MiB of pinned memory: out of memory",
         "ggml_vulkan: Failed to allocate pinned memory.\nvk::Device::allocateMemory: ErrorOutOfDeviceMemory",
         "Failed to allocate CUDA memory with byte size 1024 on GPU 0: CNMEM_STATUS_OUT_OF_MEMORY, falling back",

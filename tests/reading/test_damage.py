@@ -95,6 +95,13 @@ def test_a_name_may_be_folded_between_any_of_its_words(sample):
         assert answer(f"{lead}{sample[: seam.start()]}\n{sample[seam.start() :]}") == clean_answer(sample, None)
 
 
+def test_a_line_may_wrap_before_a_number_that_looks_like_sruns_label():
+    for sample in SAMPLES:
+        if "\n" not in sample and (text := re.sub(r"(?<=[A-Za-z]) (?=\d+: )", "\n", sample)) != sample:
+            assert answer(prefixed("> ", text)) == clean_answer(sample, None), text
+    assert memkit.diagnose("Job started\n" + prefixed("3: ", traceback(torch_oom()))).failure.ranks == (3,)
+
+
 @pytest.mark.parametrize("sample", [torch_oom(), tensorflow_oom(), "RuntimeError: CUDA error: out of memory"])
 def test_a_lower_cased_log_keeps_its_cause_and_figures(sample):
     ours, theirs = memkit.diagnose(sample), memkit.diagnose(sample.lower())

@@ -48,6 +48,18 @@ def facts(failure):
             "Tried to allocate 2 GiB, but GPU 1 has only 1 GiB free",
             {"memory": "device", "requested": 2 * GIB, "index": 1, "free": GIB},
         ),
+        ("acme_malloc: failed to allocate memory", {"memory": "host"}),
+        ("what(): Buffer Object Allocation Failure in OpenCL", {"memory": "device"}),
+        ("AcmeError: the solver gave up with 'bad allocation'", {"memory": "host"}),
+        ("Error: failed to allocate memory\n  while calling the NPU's driver", {"memory": "device"}),
+        ("acme.MemoryError: cuMemAlloc failed: out of memory", {"memory": "device"}),
+        ("Task has gone over its memory limit of 2048 megabytes.", {"limit": 2 * GIB}),
+        ("Error: memory limit exceeded. 5 GB of 4 GB physical memory used", {"memory": "host", "limit": 4 * GIB}),
+        ("Error: failed to allocate 1 MiB (4095 MiB/4096 MiB used)", {"requested": MIB, "limit": 4 * GIB}),
+        ("Error: not enough memory. Need: 3 GB free, Have: 1 GB free", {"requested": 3 * GIB, "free": GIB}),
+        ("Error: the model leaves no GPU memory for the cache", {"memory": "device"}),
+        ("Error: a request of 5 GiB exceeds the maximum buffer size (4 GiB)", {"requested": 5 * GIB, "limit": 4 * GIB}),
+        ('All it says is "Tried to allocate 3.00 GiB".', {"requested": 3 * GIB}),
         ("ERROR 500: out of memory at step 12000 with batch size 4096 and 8192 tokens", {}),
     ],
 )
@@ -69,6 +81,8 @@ def test_an_error_is_read_by_its_parts(text, stated):
         "Error: index out of range; memory in use: 3 GiB",
         "INFO memory limit: 8 GiB, 3 GiB allocated",
         "# out of memory",
+        "# we cannot allocate only 2 GiB here",
+        "INFO trying to allocate 2 GiB for the cache",
         "Error: the kernel needs more shared memory than is available per block",
     ],
 )
@@ -87,6 +101,13 @@ def test_what_lacks_a_part_is_not_read(text):
 def test_what_the_job_lived_through_is_a_warning(text):
     with pytest.warns(memkit.MemkitWarning, match="survived 1 memory warning"):
         assert list(memkit.scan(text)) == []
+
+
+def test_ram_is_presumed_only_where_nothing_names_a_device():
+    alone = memkit.diagnose("AcmeError: out of memory")
+    assert (alone.cause, alone.confidence, alone.failure.memory) == ("host_memory", "presumed", None)
+    on_a_card = memkit.diagnose(traceback("AcmeError: out of memory", library="/opt/acme/cuda/arrays.py"))
+    assert (on_a_card.cause, on_a_card.failure.memory) == ("working_set", "device")
 
 
 def test_an_exception_of_an_unknown_library_is_read():

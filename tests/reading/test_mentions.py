@@ -42,6 +42,9 @@ MENTIONS = [
     "✓ reports CUDA error: out of memory (12 ms)",
     "Failed: DID NOT RAISE <class 'MemoryError'>",
     "Error: cannot open /logs/OOMKilled/today.txt",
+    "* Fixed: CUDA out of memory with a batch of 2",
+    "A run counts as lost whose log contains `torch.OutOfMemoryError` or `CUDA out of memory`.",
+    "When a trial fails with OOM, it is queued again.",
     "Starting with --oom-kill-disable",
 ]
 
