@@ -14,6 +14,8 @@ from memkit_tf import internals, trials
 from memkit_tf.trainers.means import Means
 
 HOST = "/CPU:0"
+# Pieces of this many shapes get a graph each. Rows of ever new lengths then share one graph, which fixes no length.
+_MOST_EXACT_GRAPHS = 16
 
 
 class Steps:
@@ -33,6 +35,21 @@ class Steps:
         return imported("tensorflow").function(
             function, autograph=False, reduce_retracing=True, jit_compile=jit_compile
         )
+
+    def _graph_for_pieces(self, function: Callable[..., Any]) -> Any:
+        """Pieces come in few shapes, and a graph that knows its shapes works out none of them on the card."""
+        if self._model.run_eagerly:
+            return function
+        tf, for_any_shape = imported("tensorflow"), self._graph(function)
+        exact: dict[str, Any] = {}
+
+        def call(*arguments: Any) -> Any:
+            shapes = str(tf.nest.map_structure(lambda one: getattr(one, "shape", None), arguments))
+            if shapes not in exact and len(exact) < _MOST_EXACT_GRAPHS:
+                exact[shapes] = self._graph(function).get_concrete_function(*arguments)
+            return exact.get(shapes, for_any_shape)(*arguments)
+
+        return call
 
     def run(self, guard: StepGuard, batch: Any, device: str | None) -> Any:
         tf = imported("tensorflow")
@@ -103,9 +120,9 @@ class Evaluation(Steps):
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
-        self._means = Means(model, self._graph)
+        self._means = Means(model, self._graph_for_pieces)
         self._whole = self._graph(model.test_step, xla=True)
-        self._piece = self._graph(self._means.scaled(model.test_step))
+        self._piece = self._graph_for_pieces(self._means.scaled(model.test_step))
 
     def _trace(self, batch: Any) -> None:
         self._whole.get_concrete_function(batch)
@@ -124,7 +141,8 @@ class Prediction(Steps):
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
-        self._whole, self._piece = self._graph(model.predict_step, xla=True), self._graph(model.predict_step)
+        self._whole = self._graph(model.predict_step, xla=True)
+        self._piece = self._graph_for_pieces(model.predict_step)
 
     def _trace(self, batch: Any) -> None:
         self._whole.get_concrete_function(batch)
@@ -157,11 +175,11 @@ class Training(Steps):
         super().__init__(model)
         tf = imported("tensorflow")
         self._weights: list[Any] = []
-        self._means = Means(model, self._graph)
+        self._means = Means(model, self._graph_for_pieces)
         self._compiled_gradients = self._graph(self._gradients, xla=True)
         self._compiled_update = self._graph(self._update, xla=True)
         self._whole = self._graph(self._gradients_and_update)
-        self._piece = self._graph(self._means.scaled(self._gradients))
+        self._piece = self._graph_for_pieces(self._means.scaled(self._gradients))
         self._steps = 0
         with tf.device(HOST):
             self._updating_step = tf.Variable(0, dtype="int64", trainable=False)
@@ -189,7 +207,9 @@ class Training(Steps):
         """One call for both, since passing every gradient through Python would cost milliseconds."""
         tf = imported("tensorflow")
         logs, gradients = self._compiled_gradients(batch)
-        with tf.control_dependencies([one for one in tf.nest.flatten((logs, gradients)) if one is not None]):
+        # Waiting for the call itself would wait only for its side effects, once TensorFlow has inlined it.
+        results = [tf.identity(one) for one in tf.nest.flatten((logs, gradients)) if one is not None]
+        with tf.control_dependencies(results):
             has_begun_update = self._updating_step.assign(step, read_value=False)
         with tf.control_dependencies([has_begun_update]):
             self._compiled_update(gradients)
