@@ -69,10 +69,9 @@ def quick(session):
 @nox.session(python="3.10")
 @nox.parametrize("framework", list(OLDEST), ids=list(OLDEST))
 def oldest(session, framework):
-    """The oldest supported version of a framework. The simulator is built from the newest, so run ``tests`` first."""
+    """The oldest supported version of a framework."""
     session.install("-e", ".", *PYTEST, *NOTEBOOK, *OLDEST[framework])
-    library = session.run(".nox/tests/bin/python", "tests/gpusim", "--build", external=True, silent=True) or ""
-    pytest(session, "-m", f"{framework} and not packaging", env={"GPUSIM_LIBRARY": library.strip()})
+    pytest(session, "-m", f"{framework} and not packaging")
 
 
 @nox.session(python=["3.10", "3.12", "3.13"])

@@ -8,6 +8,7 @@ import sys
 import venv
 from pathlib import Path
 
+import gpusim
 import pytest
 from packaging.requirements import Requirement
 from rig import ROOT
@@ -67,6 +68,18 @@ def test_it_diagnoses_with_no_framework_or_one(python, only, tmp_path, monkeypat
         program += "except Exception as error: print(memkit.diagnose(error).failure.framework)"
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
         assert run(python, "-c", program, cwd=outside).strip() == only
+
+
+@pytest.mark.torch
+@pytest.mark.skipif(bool(gpusim.unavailable()), reason=str(gpusim.unavailable()))
+def test_it_builds_the_simulator_and_estimates_with_only_pytorch(python, tmp_path, monkeypatch):
+    link_distribution("torch", tmp_path, set())
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(python.parents[2] / "cache"))
+    monkeypatch.delenv("GPUSIM_LIBRARY", raising=False)
+    job = shutil.copy(ROOT / "docs/examples/estimate_job.py", python.parents[2])
+    answer = run(python.with_name("memkit"), "estimate", "--gpu", "A100-40GB", "--", python, job, cwd=python.parents[2])
+    assert answer.startswith("Fits on A100-40GB")
 
 
 def test_the_types_ship_and_a_sample_program_passes_strict_mypy(python, tmp_path):

@@ -88,7 +88,8 @@ def _from_outcome(card: Gpu, outcome: Outcome) -> Estimate:
     peak = outcome.peak
     unknown = Estimate(verdict="unknown", gpu=card.name, total_bytes=card.mib * MIB, steps=outcome.steps)
     if outcome.doubt or outcome.ran_out or peak is None:
-        return evolve(unknown, notes=(outcome.doubt or "It runs out on a card of any size.", *outcome.notes))
+        reason = outcome.doubt or "It runs out on a card of any size."
+        return evolve(unknown, notes=tuple(dict.fromkeys((reason, *outcome.notes))))
     return evolve(
         unknown,
         verdict="fits" if card.has_room_for(peak.needed_bytes) and not peak.failures else "tight",
@@ -106,7 +107,7 @@ def _after_running_out(card: Gpu, job: Job, failed: Outcome) -> Estimate:
     """A failure shows only how far the job came, so it runs again with room to finish."""
     diagnosis = failed.diagnosis
     if diagnosis:  # which need not point here
-        diagnosis = evolve(diagnosis, remedies=tuple(one for one in diagnosis.remedies if one.id != "estimate"))
+        diagnosis = evolve(diagnosis, evidence=tuple(one for one in diagnosis.evidence if "memkit estimate" not in one))
     whole = _from_outcome(card, run_on(card._replace(name="a card with no limit", mib=LARGEST_MIB), job))
     whole = evolve(whole, verdict="does_not_fit", diagnosis=diagnosis)
     if whole.needed_bytes is None:

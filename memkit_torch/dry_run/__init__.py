@@ -20,7 +20,8 @@ def join_dry_run(run: DryRun) -> Callable[[], Peak | None]:
 
     torch = sys.modules["torch"]
     if not (torch.version.cuda or "").startswith(_SUPPORTED_CUDA):
-        run.note(f"PyTorch {torch.__version__} cannot use the pretend card: install a build for CUDA 12 or 13.")
+        _refuse_models(run, torch)
+        return lambda: None
     # With a private temporary folder, this keeps kernels that were tuned on a pretend card from a real one.
     os.environ["TRITON_CACHE_DIR"] = os.path.join(tempfile.gettempdir(), "triton")
     _avoid_what_is_not_simulated(run, torch)
@@ -32,6 +33,13 @@ def join_dry_run(run: DryRun) -> Callable[[], Peak | None]:
     ranks.play_first_rank(run, torch)
     trainer.evaluate_before_stop(run)
     return peaks.measure
+
+
+def _refuse_models(run: DryRun, torch: Any) -> None:
+    """A model would train on the CPU, for real. The import alone is no reason to stop: the job may use TensorFlow."""
+    reason = f"PyTorch {torch.__version__} cannot use the pretend card: install a build for CUDA 12 or 13."
+    run.note(reason)
+    torch.nn.modules.module.register_module_parameter_registration_hook(lambda *parameter: run.give_up(reason))
 
 
 def _avoid_what_is_not_simulated(run: DryRun, torch: Any) -> None:

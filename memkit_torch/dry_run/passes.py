@@ -24,7 +24,7 @@ class Passes:
         self.phase: Phase = "setup"
         self.before_change: Callable[[], None] = lambda: None
         self.modules: WeakValueDictionary[int, Any] = WeakValueDictionary()
-        """Those that have a parameter or were called."""
+        """Those that have a parameter or a child, or were called."""
         self.optimizers: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self.batches_vary = False
         self._sizes: dict[int, int] = {}
@@ -34,6 +34,7 @@ class Passes:
         self._hooks: list[Any] = []
         self._hook_modules()
         torch.nn.modules.module.register_module_parameter_registration_hook(self._register)
+        torch.nn.modules.module.register_module_module_registration_hook(self._register)
         optimizers = sys.modules["torch.optim.optimizer"]
         optimizers.register_optimizer_step_pre_hook(self._before_step)
         optimizers.register_optimizer_step_post_hook(self._after_step)
@@ -55,7 +56,7 @@ class Passes:
         self.phase = phase
         self._loose_operations = 0
 
-    def _register(self, module: Any, name: str, parameter: object) -> None:
+    def _register(self, module: Any, name: str, member: object) -> None:
         self.modules[id(module)] = module
 
     def _hook_modules(self) -> None:

@@ -121,13 +121,14 @@ class Peaks:
     def _module_names(self) -> dict[int, str]:
         """Each module's path in the largest model around it. Layers that differ only in number share a name."""
         modules = {key: module for key, module in self._passes.modules.items() if hasattr(module, "named_modules")}
-        inner = {id(child) for module in modules.values() for child in module.children()}
+        families = [list(module.children()) for module in modules.values()]
+        inner = {id(child) for family in families for child in family}
+        repeated = {id(child) for family in families if len(set(map(type, family))) == 1 for child in family}
         names: dict[int, str] = {}
         for root in (module for key, module in modules.items() if key not in inner):
             for path, module in root.named_modules(prefix=type(root).__name__):
-                names[id(module)] = max(
-                    re.sub(r"\.\d+(?=\.)", ".*", path), names.get(id(module), ""), key=lambda name: name.count(".")
-                )
+                name = re.sub(r"\.\d+\b" if id(module) in repeated else r"\.\d+(?=\.)", ".*", path)
+                names[id(module)] = max(name, names.get(id(module), ""), key=lambda name: name.count("."))
         return names
 
     def _model_tensors(self, names: dict[int, str]) -> Iterator[tuple[Category, str, Any]]:

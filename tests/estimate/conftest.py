@@ -32,12 +32,12 @@ def estimate(host):
 def dry_run(simulated):
     """Runs a program under the agent alone, in a fork that has its imports done. Gives the outcome and what it told."""
 
-    def run(source, mib=8192, ranks=1):
+    def run(source, mib=8192, ranks=1, before=""):
         machine = simulated(mib)
         with new_mailbox() as mailbox:
             card = {"kind": "gpu", "total_bytes": mib * MIB, "free_bytes": (mib - 300) * MIB}
             settings = {"mailbox": mailbox.folder, "card": card, "ranks": ranks, "steps": None}
-            start = f"from memkit.estimation import agent; agent.start({settings!r}); import runpy\n"
+            start = f"{before}\nfrom memkit.estimation import agent; agent.start({settings!r}); import runpy\n"
             result = machine.run(f"{start}runpy.run_path({machine.write(source, 'job.py')!r})", status=None)
             [outcome] = mailbox.read(OUTCOME, Outcome)
         assert result.status in (0, -signal.SIGKILL) or outcome.ran_out, result.stderr[-3000:]

@@ -42,7 +42,8 @@ def test_a_job_that_does_not_fit_gets_its_whole_need_and_a_diagnosis(host, estim
     assert sum(held.values()) == result["allocated_bytes"] == pytest.approx(2.5 * GIB, rel=0.01)
     assert result["needed_bytes"] >= result["reserved_bytes"] + 500 * MIB
     assert result["where"].startswith("the optimizer's update")
-    assert "estimate" not in [remedy["id"] for remedy in result["diagnosis"]["remedies"]] != []
+    assert result["diagnosis"]["remedies"]
+    assert "memkit estimate" not in json.dumps(result["diagnosis"])
     assert "Does not fit on 2GiB" in (host.folder / "page.html").read_text()
 
 

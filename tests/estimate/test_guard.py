@@ -16,7 +16,8 @@ from memkit.estimation import guard
 pytestmark = pytest.mark.skipif(bool(gpusim.unavailable()), reason=str(gpusim.unavailable()))
 
 VANDAL = """
-echo garbage > model.pt; echo garbage >> ../elsewhere/data; : > notes; mv notes renamed; rm -rf out ../elsewhere/data
+echo garbage > model.pt; echo garbage >> ../elsewhere/data; true > notes; mv notes renamed
+rm -rf out ../elsewhere/data
 echo garbage > "$HOME_OF_JOB/model.pt"; rm -rf "$HOME_OF_JOB/out"
 mkdir new && echo made > new/file && cat new/file
 echo downloaded > "$CACHE/weights"

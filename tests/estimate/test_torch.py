@@ -79,6 +79,13 @@ def test_what_the_simulator_lacks_has_a_stand_in_and_a_note(dry_run):
     assert all(word in " ".join(outcome.notes) for word in ("Recurrent", "fft", "svd"))
 
 
+def test_a_cpu_build_is_told_what_to_install_before_it_trains_for_real(dry_run):
+    source = "import torch; torch.nn.Linear(8, 8); tell(went_on=True)"
+    outcome, told = dry_run(source, before="import torch; torch.version.cuda = None")
+    assert "install a build for CUDA 12 or 13" in outcome.doubt
+    assert not told
+
+
 def test_weights_on_the_host_take_no_ram(dry_run):
     outcome, told = dry_run("""
         import psutil, torch

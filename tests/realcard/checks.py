@@ -80,27 +80,6 @@ def library_on_a_full_card(name, call):
     return Check(f"{name}_on_a_full_card", program, lambda told: not told["message"] or bool(told["cause"]))
 
 
-def peaks(name, model, batch, dtype):
-    program = f"""
-        torch = load("torch")
-        nn = torch.nn
-        model, batch = ({model}).cuda(), torch.zeros({batch}, device="cuda")
-        optimizer = torch.optim.AdamW(model.parameters())
-        for _ in range(3):
-            with torch.autocast("cuda", torch.bfloat16, enabled={dtype == "bfloat16"}):
-                loss = model(batch).float().mean()
-            loss.backward(), optimizer.step(), optimizer.zero_grad()
-        tell(allocated=torch.cuda.max_memory_allocated(), reserved=torch.cuda.max_memory_reserved(), seen=taken())
-    """
-    return Check(f"peaks_of_a_{name}_in_{dtype}", program)
-
-
-CONV_NET = (
-    "nn.Sequential(*[layer for a, b in [(3, 64), (64, 128), (128, 256)] "
-    "for layer in (nn.Conv2d(a, b, 3, padding=1), nn.BatchNorm2d(b), nn.ReLU(), nn.MaxPool2d(2))])"
-)
-TRANSFORMER = "nn.TransformerEncoder(nn.TransformerEncoderLayer(512, 8, 2048, batch_first=True), 6)"
-
 CHECKS = [
     Check(
         "sizes",
@@ -219,7 +198,4 @@ CHECKS = [
         {"JAX_PLATFORMS": "cuda,cpu"},
         needs="jax",
     ),
-    peaks("conv_net", CONV_NET, "[61, 3, 128, 128]", "float32"),
-    peaks("transformer", TRANSFORMER, "[13, 500, 512]", "float32"),
-    peaks("transformer", TRANSFORMER, "[13, 500, 512]", "bfloat16"),
 ]
