@@ -44,6 +44,8 @@ class _Job:
         def cover_keras(keras: Any) -> None:
             wrapt.wrap_function_wrapper(keras, "Model.__call__", self._call_model)
             wrapt.wrap_function_wrapper(keras, "Model.fit", self._fit)
+            for layer in (keras.layers.LSTM, keras.layers.GRU):
+                wrapt.wrap_function_wrapper(layer, "inner_loop", self._without_cudnn)
             for kind in ("train", "test", "predict"):
                 wrapt.wrap_function_wrapper(
                     keras.callbacks.CallbackList, f"on_{kind}_batch_begin", self._batch_of(kind)
@@ -66,6 +68,11 @@ class _Job:
 
         with self._run.evaluating_early(None if data is None else validate):
             return fit(*args, **kwargs)
+
+    def _without_cudnn(self, method: Callable[..., Any], layer: Any, args: Any, kwargs: Any) -> Any:
+        self._run.note("Recurrent layers ran on TensorFlow's own kernels in place of cuDNN's, whose buffers differ.")
+        layer.use_cudnn = False
+        return method(*args, **kwargs)
 
     def _batch_of(self, kind: str) -> Callable[..., Any]:
         def begin(method: Callable[..., Any], callbacks: Any, args: Any, kwargs: Any) -> Any:

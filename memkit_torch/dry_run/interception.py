@@ -59,6 +59,4 @@ class Interception:
 
     def _require_dense(self, tensors: list[Any]) -> None:
         if any(tensor.layout != self._torch.strided or tensor.is_nested for tensor in tensors):
-            self._run.give_up(
-                f"At {users_line().place} the job uses sparse or nested tensors, which are not simulated."
-            )
+            self._run.give_up(f"At {users_line()} the job uses sparse or nested tensors, which are not simulated.")

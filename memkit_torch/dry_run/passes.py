@@ -47,9 +47,9 @@ class Passes:
         return stack
 
     @property
-    def module(self) -> int | None:
-        """The ``id`` of the innermost module that is running."""
-        return id(self._stack[-1]) if self._stack else None
+    def running(self) -> tuple[int, ...]:
+        """The ``id`` of each module that is running, innermost first."""
+        return tuple(map(id, reversed(self._stack)))
 
     def _change(self, phase: Phase) -> None:
         self.before_change()

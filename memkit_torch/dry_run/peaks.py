@@ -46,7 +46,7 @@ class _Marks(NamedTuple):
 class Peaks:
     def __init__(self, run: DryRun, torch: Any, passes: Passes) -> None:
         self._run, self._torch, self._passes = run, torch, passes
-        self._origins: WeakKeyDictionary[Any, tuple[Phase, int | None]] = WeakKeyDictionary()
+        self._origins: WeakKeyDictionary[Any, tuple[Phase, tuple[int, ...]]] = WeakKeyDictionary()
         self._latest = self._highest = _Marks()
         self._since_reset: _Marks | None = None
         self._outside_bytes = self._counted_at = 0
@@ -59,7 +59,7 @@ class Peaks:
     def add(self, outputs: list[Any]) -> None:
         notable = [tensor for tensor in outputs if tensor.nbytes >= _NOTABLE_BYTES and tensor.is_cuda]
         for tensor in notable:
-            self._origins.setdefault(tensor.untyped_storage(), (self._passes.phase, self._passes.module))
+            self._origins.setdefault(tensor.untyped_storage(), (self._passes.phase, self._passes.running))
             self._devices.add(tensor.get_device())
         if notable:
             self._look()
@@ -107,9 +107,10 @@ class Peaks:
     def _take_census(self, index: int) -> Counter[tuple[Category, str]]:
         names = self._module_names()
         owners: dict[Any, tuple[Category, str]] = {}
-        for storage, (phase, module) in list(self._origins.items()):
+        for storage, (phase, modules) in list(self._origins.items()):
             category, name = _ORIGINS[phase]
-            owners[storage] = category, names.get(module or 0, name)
+            # A loss is often a module made for one call, and gone by now.
+            owners[storage] = category, next((names[module] for module in modules if module in names), name)
         for category, name, tensor in self._model_tensors(names):
             if (storage := internals.local_storage(tensor)) is not None:
                 owners[storage] = category, name

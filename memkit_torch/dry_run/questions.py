@@ -6,7 +6,7 @@ from typing import Any
 
 from memkit.plugins import DryRun
 from memkit_torch.dry_run.operations import Call
-from memkit_torch.dry_run.tensors import replaced, tensors_in, users_line
+from memkit_torch.dry_run.tensors import calling_source, replaced, tensors_in, users_line
 from memkit_torch.dry_run.values import FLOAT_STAND_IN, Trust, Values
 
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
@@ -15,7 +15,9 @@ _TALLIES = re.compile(r"bincount|_?unique\w*")
 _SOLVERS = re.compile(r"_?linalg_(?!vector_norm|cross|matrix_exp|check_errors)\w+|cholesky\w*|geqrf|ormqr")
 # A solver's workspace is not known, which matters little for a matrix up to this size.
 _LARGEST_SOLVED_BYTES = 4 << 20
-_BECOMES_A_COUNT = re.compile(r"\b(int|round|ceil|floor|range)\(")
+# A float on such a line is taken to become a count, unless it is only shown or rounded to some decimals.
+_MAKES_WHOLE = re.compile(r"\b(int|round|ceil|floor|range)\(")
+_ONLY_SHOWS = re.compile(r"""\b(print|info|log|write|set_postfix)\(|\bf["']|\bround\(.*, *[1-9]\)""")
 
 
 class Questions:
@@ -27,6 +29,8 @@ class Questions:
         name = call.operation.name
         if name == "_local_scalar_dense":
             return self._read(call)
+        if name == "_to_copy" and str(call.kwargs.get("device")) == "cpu":
+            self._note_unknown_counts(call.tensors[0])
         if name in ("equal", "allclose"):
             return all(map(self._values.trust, call.tensors)) and self._values.run_on_host(call)
         if name in _INDEXING:
@@ -46,26 +50,32 @@ class Questions:
         tensor = call.tensors[0]
         trust = self._values.trust(tensor)
         if trust == Trust.GUESSED and tensor.dtype == self._torch.bool:
-            self._run.note(
-                f"At {users_line().place} the job tests a value that was not computed, so it may go another way."
-            )
+            self._run.note(f"At {users_line()} the job tests a value that was not computed, so it may go another way.")
         if trust:
             return call.run()
-        line = users_line()
-        if not tensor.is_floating_point() or _BECOMES_A_COUNT.search(line.source):
+        source = calling_source()
+        if not tensor.is_floating_point() or (_MAKES_WHOLE.search(source) and not _ONLY_SHOWS.search(source)):
             self._run.give_up(
-                f"At {line.place} the job takes a count from values that a pretend card does not compute."
+                f"At {users_line()} the job takes a count from values that a pretend card does not compute."
             )
         return FLOAT_STAND_IN
+
+    def _note_unknown_counts(self, tensor: Any) -> None:
+        """Most are predictions on their way to a metric, so they are no reason to give up."""
+        if tensor.dtype in (self._torch.int32, self._torch.int64) and not self._values.trust(tensor):
+            self._run.note(
+                f"At {users_line()} the job reads integers that were not computed, and got zeros. If it takes sizes "
+                "from them, it needs more."
+            )
 
     def _require(self, tensors: list[Any], least: Trust, what: str) -> Trust:
         trust = min(map(self._values.trust, tensors))
         if trust < least:
             self._run.give_up(
-                f"At {users_line().place} the size of a tensor ({what}) depends on values that a pretend card does not "
+                f"At {users_line()} the size of a tensor ({what}) depends on values that a pretend card does not "
                 "compute."
             )
-        if trust < Trust.TRUE:
+        if trust < Trust.TRUE and not _TALLIES.fullmatch(what):
             self._run.note("Some sizes depend on the model's choices, such as its experts, which were spread evenly.")
         return trust
 
@@ -107,7 +117,7 @@ class Questions:
         """cuFFT and cuSOLVER do not run on the simulator, but the shapes of their results are known."""
         name, source = call.operation.name, call.tensors[0]
         if call.written or (_SOLVERS.fullmatch(name) and source.nbytes > _LARGEST_SOLVED_BYTES):
-            self._run.give_up(f"At {users_line().place} the job calls {name}, which is not simulated.")
+            self._run.give_up(f"At {users_line()} the job calls {name}, which is not simulated.")
         self._run.note(f"The workspace of {name} is not simulated, and was taken to be as large as its result.")
         shapes = call.operation.function(*replaced(call.args, lambda tensor: tensor.to("meta")), **call.kwargs)
         result = replaced(shapes, lambda shape: self._torch.empty_like(shape, device=source.device))

@@ -1,11 +1,11 @@
-"""Finds the tensors among an operation's arguments, and the user's line that called it."""
+"""Finds the tensors among an operation's arguments, and the line that called it."""
 
 import linecache
 import os
 import sys
 import traceback
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from memkit.plugins import is_library_file
 
@@ -25,13 +25,16 @@ def replaced(value: Any, replace: Callable[[Any], Any]) -> Any:
     return [replaced(item, replace) for item in value] if isinstance(value, list | tuple) else value
 
 
-class Line(NamedTuple):
-    place: str
-    source: str
-
-
-def users_line() -> Line:
+def users_line() -> str:
     for frame, number in traceback.walk_stack(sys._getframe()):
         if not is_library_file(path := frame.f_code.co_filename):
-            return Line(f"{os.path.basename(path)}:{number}", linecache.getline(path, number))
-    return Line("a library's line", "")
+            return f"{os.path.basename(path)}:{number}"
+    return "a library's line"
+
+
+def calling_source() -> str:
+    """The text of the line that called the operation, whether it is the user's or a library's."""
+    for frame, number in traceback.walk_stack(sys._getframe()):
+        if not frame.f_globals.get("__name__", "").startswith("memkit_torch."):
+            return linecache.getline(frame.f_code.co_filename, number)
+    return ""

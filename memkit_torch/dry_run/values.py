@@ -112,7 +112,9 @@ class Values:
     def _stand_in(self, call: Call, outputs: list[Any]) -> Trust:
         name, last = call.operation.name, outputs[-1]
         if not last.is_cuda:
-            return self._fill(last, FLOAT_STAND_IN if last.is_floating_point() else 0, Trust.NONE)
+            if name in ("_to_copy", "copy_"):  # any other result on the host, such as a packed batch's sizes, is real
+                self._fill(last, FLOAT_STAND_IN if last.is_floating_point() else 0, Trust.NONE)
+            return Trust.NONE
         if last.is_floating_point() or last.is_complex():
             return Trust.NONE
         if "empty" in name:  # it may be filled piece by piece

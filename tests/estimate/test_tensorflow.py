@@ -42,6 +42,18 @@ def test_a_loop_of_ones_own_is_stopped(dry_run):
     assert "Not reached: evaluation" in outcome.notes[-1]
 
 
+def test_a_recurrent_layer_has_a_stand_in(dry_run):
+    outcome, _ = dry_run("""
+        import keras, numpy
+        model = keras.Sequential([keras.Input([10, 8]), keras.layers.LSTM(256)])
+        model.compile("sgd", "mse")
+        model.fit(numpy.zeros((1024, 10, 8)), numpy.zeros((1024, 256)), batch_size=1024, epochs=10**6, verbose=0)
+    """)
+    assert outcome.doubt is None
+    assert outcome.peak.allocated_bytes > 10 * 4 * MIB  # the four gates at each position
+    assert any("Recurrent" in note for note in outcome.notes)
+
+
 def test_a_size_that_depends_on_values_is_not_guessed(dry_run):
     outcome, told = dry_run("""
         import tensorflow as tf

@@ -70,6 +70,29 @@ def test_what_cannot_be_known_is_said_with_its_line(dry_run, line, reason):
     assert "job.py:5" in outcome.doubt
 
 
+def test_a_float_that_is_only_shown_is_no_count(dry_run):
+    outcome, _ = dry_run(f"""{MODEL}
+        history = [round(scores.sum().item(), 4)]
+        print(int(100 * scores.mean().item()))
+        read = lambda epochs: scores.sum().item()
+        read(int("3"))
+        scores.long().tolist()
+    """)
+    assert outcome.doubt is None
+    assert "job.py:9 the job reads integers that were not computed" in outcome.notes[0]
+
+
+def test_a_packed_batch_keeps_its_lengths(dry_run):
+    outcome, told = dry_run(f"""{MODEL}
+        rnn, lengths = torch.nn.utils.rnn, torch.tensor([2, 5, 3]).cuda()
+        packed = rnn.pack_padded_sequence(torch.randn(5, 3, 8).cuda(), lengths.cpu(), enforce_sorted=False)
+        output, lengths = rnn.pad_packed_sequence(torch.nn.LSTM(8, 16).cuda()(packed)[0])
+        output.sum().backward()
+        tell(shape=output.shape, lengths=lengths.tolist())
+    """)
+    assert (told["shape"], told["lengths"], outcome.doubt) == ([5, 3, 16], [2, 5, 3], None)
+
+
 def test_what_the_simulator_lacks_has_a_stand_in_and_a_note(dry_run):
     outcome, told = dry_run(f"""{MODEL}
         torch.nn.LSTM(8, 16, 2).cuda()(scores)[0].sum().backward()
