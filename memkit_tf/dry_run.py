@@ -4,6 +4,7 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
+from itertools import product
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -41,17 +42,16 @@ class _Job:
         self._highest = self._failures = 0
         self._holders: tuple[Holder, ...] = ()
 
-        def cover_keras(keras: Any) -> None:
-            wrapt.wrap_function_wrapper(keras, "Model.__call__", self._call_model)
-            wrapt.wrap_function_wrapper(keras, "Model.fit", self._fit)
-            for layer in (keras.layers.LSTM, keras.layers.GRU):
-                wrapt.wrap_function_wrapper(layer, "inner_loop", self._without_cudnn)
-            for kind in ("train", "test", "predict"):
-                wrapt.wrap_function_wrapper(
-                    keras.callbacks.CallbackList, f"on_{kind}_batch_begin", self._batch_of(kind)
-                )
+        def cover(module: str, method: str, wrapper: Callable[..., Any]) -> None:
+            when_imported(module, lambda found: wrapt.wrap_function_wrapper(found, method, wrapper))
 
-        when_imported("keras", cover_keras)
+        # Keras itself may be what is importing TensorFlow, and so be only half there.
+        cover(internals.MODEL_MODULE, "Model.__call__", self._call_model)
+        cover(internals.MODEL_MODULE, "Model.fit", self._fit)
+        for layer, module in internals.RECURRENT_MODULES.items():
+            cover(module, f"{layer}.inner_loop", self._without_cudnn)
+        for module, kind in product(internals.CALLBACK_LIST_MODULES, ("train", "test", "predict")):
+            cover(module, f"CallbackList.on_{kind}_batch_begin", self._batch_of(kind))
         wrapt.wrap_function_wrapper(tf, "GradientTape.gradient", self._take_gradients)
         wrapt.wrap_function_wrapper(internals.function_type(), "__call__", self._pass)
 

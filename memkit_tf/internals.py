@@ -17,6 +17,8 @@ _NAMES_ITS_DRIVER_THREAD = (2, 22)
 
 # Where Keras 3 and Keras 2 define CallbackList. A hook on these runs in time whichever package is imported first.
 CALLBACK_LIST_MODULES = ("keras.src.callbacks.callback_list", "tf_keras.src.callbacks")
+MODEL_MODULE = "keras.src.models.model"
+RECURRENT_MODULES = {"LSTM": "keras.src.layers.rnn.lstm", "GRU": "keras.src.layers.rnn.gru"}
 
 # The ops whose GPU kernels count the rows of their result, by the module that the public functions look them up in.
 _SIZED_BY_VALUES = {

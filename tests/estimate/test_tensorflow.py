@@ -42,7 +42,8 @@ def test_a_loop_of_ones_own_is_stopped(dry_run):
     assert "Not reached: evaluation" in outcome.notes[-1]
 
 
-def test_a_recurrent_layer_has_a_stand_in(dry_run):
+@pytest.mark.cold
+def test_a_recurrent_layer_has_a_stand_in_when_keras_is_imported_first(dry_run):
     outcome, _ = dry_run("""
         import keras, numpy
         model = keras.Sequential([keras.Input([10, 8]), keras.layers.LSTM(256)])
