@@ -11,11 +11,10 @@ from typing import Any
 
 from memkit.plugins import Piece, StepGuard, imported, replaced
 from memkit_tf import internals, trials
+from memkit_tf.trainers.graphs import Graphs
 from memkit_tf.trainers.means import Means
 
 HOST = "/CPU:0"
-# Pieces of this many shapes get a graph each. Rows of ever new lengths then share one graph, which fixes no length.
-_MOST_EXACT_GRAPHS = 16
 
 
 class Steps:
@@ -23,33 +22,11 @@ class Steps:
     function_name: str
 
     def __init__(self, model: Any) -> None:
-        self._model = model
+        self._model, self._graphs = model, Graphs(model)
         self._smallest_failure = math.inf
         self._state: list[Any] = []
         self._read_state: Callable[[], list[Any]] | None = None
-
-    def _graph(self, function: Callable[..., Any], *, xla: bool = False) -> Any:
-        if self._model.run_eagerly:
-            return function
-        jit_compile = xla and bool(self._model.jit_compile)
-        return imported("tensorflow").function(
-            function, autograph=False, reduce_retracing=True, jit_compile=jit_compile
-        )
-
-    def _graph_for_pieces(self, function: Callable[..., Any]) -> Any:
-        """Pieces come in few shapes, and a graph that knows its shapes works out none of them on the card."""
-        if self._model.run_eagerly:
-            return function
-        tf, for_any_shape = imported("tensorflow"), self._graph(function)
-        exact: dict[str, Any] = {}
-
-        def call(*arguments: Any) -> Any:
-            shapes = str(tf.nest.map_structure(lambda one: getattr(one, "shape", None), arguments))
-            if shapes not in exact and len(exact) < _MOST_EXACT_GRAPHS:
-                exact[shapes] = self._graph(function).get_concrete_function(*arguments)
-            return exact.get(shapes, for_any_shape)(*arguments)
-
-        return call
+        self._whole = self._new_whole_graph()
 
     def run(self, guard: StepGuard, batch: Any, device: str | None) -> Any:
         tf = imported("tensorflow")
@@ -63,6 +40,8 @@ class Steps:
                     variable.assign(value)
 
         def undo() -> None:
+            if size < self._smallest_failure and not self._model.jit_compile:
+                self._whole = self._new_whole_graph()  # the failed one may keep constants as large as activations
             self._smallest_failure = min(self._smallest_failure, size)
             restore()
 
@@ -88,7 +67,7 @@ class Steps:
         self._state = [
             one.value for one in (*variables, *model.metrics_variables)
         ] + internals.global_generator_states()
-        read_state = self._graph(lambda: [variable.read_value() for variable in self._state])
+        read_state = self._graphs.of(lambda: [variable.read_value() for variable in self._state])
         if model.run_eagerly:  # nothing has been traced, so the first step may still make variables
             return read_state  # type: ignore[no-any-return]
         if model.jit_compile:
@@ -96,8 +75,11 @@ class Steps:
         self._read_state = read_state
         return read_state  # type: ignore[no-any-return]
 
-    def _trace(self, batch: Any) -> None:
+    def _new_whole_graph(self) -> Any:
         raise NotImplementedError
+
+    def _trace(self, batch: Any) -> None:
+        self._whole.get_concrete_function(batch)
 
     def _run_whole(self, batch: Any) -> Any:
         raise NotImplementedError
@@ -120,12 +102,11 @@ class Evaluation(Steps):
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
-        self._means = Means(model, self._graph_for_pieces)
-        self._whole = self._graph(model.test_step, xla=True)
-        self._piece = self._graph_for_pieces(self._means.scaled(model.test_step))
+        self._means = Means(model, self._graphs.for_pieces)
+        self._piece = self._graphs.for_pieces(self._means.scaled(model.test_step))
 
-    def _trace(self, batch: Any) -> None:
-        self._whole.get_concrete_function(batch)
+    def _new_whole_graph(self) -> Any:
+        return self._graphs.of(self._model.test_step, xla=True)
 
     def _run_whole(self, batch: Any) -> Any:
         return self._whole(batch)
@@ -141,11 +122,10 @@ class Prediction(Steps):
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
-        self._whole = self._graph(model.predict_step, xla=True)
-        self._piece = self._graph_for_pieces(model.predict_step)
+        self._piece = self._graphs.for_pieces(model.predict_step)
 
-    def _trace(self, batch: Any) -> None:
-        self._whole.get_concrete_function(batch)
+    def _new_whole_graph(self) -> Any:
+        return self._graphs.of(self._model.predict_step, xla=True)
 
     def _run_whole(self, batch: Any) -> Any:
         return _on_host(self._whole(batch))
@@ -175,11 +155,10 @@ class Training(Steps):
         super().__init__(model)
         tf = imported("tensorflow")
         self._weights: list[Any] = []
-        self._means = Means(model, self._graph_for_pieces)
-        self._compiled_gradients = self._graph(self._gradients, xla=True)
-        self._compiled_update = self._graph(self._update, xla=True)
-        self._whole = self._graph(self._gradients_and_update)
-        self._piece = self._graph_for_pieces(self._means.scaled(self._gradients))
+        self._means = Means(model, self._graphs.for_pieces)
+        self._compiled_gradients = self._graphs.of(self._gradients, xla=True)
+        self._compiled_update = self._graphs.of(self._update, xla=True)
+        self._piece = self._graphs.for_pieces(self._means.scaled(self._gradients))
         self._steps = 0
         with tf.device(HOST):
             self._updating_step = tf.Variable(0, dtype="int64", trainable=False)
@@ -214,6 +193,9 @@ class Training(Steps):
         with tf.control_dependencies([has_begun_update]):
             self._compiled_update(gradients)
         return logs
+
+    def _new_whole_graph(self) -> Any:
+        return self._graphs.of(self._gradients_and_update)
 
     def _trace(self, batch: Any) -> None:
         self._whole.get_concrete_function(batch, self._step_number())
