@@ -10,8 +10,8 @@ BLOCK = 1 << 16
 # Room for a deep traceback before a message, and for the message's own tail.
 BEFORE = 24_000
 AFTER = 6_000
-# Paste damage can break a keyword, so this much is read whether or not it holds one.
-ALWAYS_READ = 1 << 18
+# Paste damage can break a keyword, so a text of up to this size is read whether or not it holds one.
+READ_WHOLE = 1 << 18
 
 PAUSE = ""
 """A chunk that asks for the lines so far to be read now, since no more may come for a while."""
@@ -51,13 +51,17 @@ def text_chunks(text: str) -> Iterator[str]:
 
 
 def blocks(chunks: Iterable[str], keywords: Keywords) -> Iterator[Block]:
-    """The blocks in or next to which a keyword stands. Line length does not matter."""
+    """All of a short text. Of a long one, the end, and the blocks in or next to which a keyword stands."""
+    chunks = iter(chunks)
+    opening = _opening(chunks)
+    is_short = sum(map(len, opening)) <= READ_WHOLE
     previous = current = ""
     line, offset = 1, 0
-    for following in chain(_aligned(chunks), [PAUSE]):
+    for following in chain(_aligned(chain(opening, chunks)), [PAUSE]):
         if current:
             data = _encoded(current)
-            if offset < ALWAYS_READ or keywords.are_in(data) or keywords.are_in(_seam(current, following)):
+            is_always_read = (is_short and offset < READ_WHOLE) or len(following) < BEFORE
+            if is_always_read or keywords.are_in(data) or keywords.are_in(_seam(current, following)):
                 before = previous[_boundary(previous, len(previous) - BEFORE) :]
                 yield Block(before, current, following[: _boundary(following, AFTER)], line)
             # Faster than count, which compares one byte at a time.
@@ -65,6 +69,17 @@ def blocks(chunks: Iterable[str], keywords: Keywords) -> Iterator[Block]:
             offset += len(current)
             previous = current if len(current) > BEFORE else previous[-BLOCK:] + current
         current = following
+
+
+def _opening(chunks: Iterator[str]) -> list[str]:
+    """Enough chunks to tell a long text from a short one, or those before a pause."""
+    taken, length = [], 0
+    for chunk in chunks:
+        taken.append(chunk)
+        length += len(chunk)
+        if chunk == PAUSE or length > READ_WHOLE:
+            break
+    return taken
 
 
 def _encoded(text: str) -> bytes:

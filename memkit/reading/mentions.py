@@ -58,7 +58,7 @@ _HEDGE = r"""(?i)\b(?:
     |when\s(?:you|we|an?|the|it|there)
     |handl(?:e|es|ing)|catch(?:es|ing)?|fix|solve|simulat\w+|(?:check|watch|test|monitor)\w*\sfor|retry\w*\son
     |contain(?:s|ing)|mentions|(?:look|search|scan|grep)\w*\sfor
-    )\b(?:[^.!?:]|\.(?=\w)){0,80}$
+    )\b(?:[^.!?:]|\.(?!\s)){0,80}$
     |\b(?:no|never|zero|possible|potential|(?:is|was|are|were|has|have)\s?n[o']t|not(?=\san?\s))\s(?:an?\s|any\s|been\s)?$
 """
 _GENERAL_TRUTH = r"(?i)\b(?:causes|leads\sto|results\sin|raises|throws|reduces|fixes)\b[^.!?:]{0,80}$"

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from messages import OTHER_VERSIONS, prefixed, tensorflow_oom, torch_oom, traceback
 
 import memkit
-from memkit.reading.blocks import ALWAYS_READ, BLOCK
+from memkit.reading.blocks import BLOCK, READ_WHOLE
 from memkit.reading.matching import known_formats
 
 SAMPLES = [form.sample for _, form in known_formats() if form.role in ("error", "detail", "attempt")]
@@ -159,14 +159,23 @@ def test_control_sequences_never_reach_the_terminal(tmp_path):
 @pytest.mark.parametrize("filler", ["step 1 loss 0.5\n", "50%|#####\r", "word ", "x"])
 @pytest.mark.parametrize("shift", range(-420, 30, 45))
 def test_a_message_is_read_once_and_whole_wherever_a_block_ends(filler, shift, monkeypatch):
-    monkeypatch.setattr("memkit.reading.blocks.ALWAYS_READ", 0)  # as it is deep in a large log
+    monkeypatch.setattr("memkit.reading.blocks.READ_WHOLE", 0)  # as it is deep in a large log
     filler = filler.rjust(200, filler[0])  # long lines are quicker to clean
     padding = (filler * (3 * BLOCK // len(filler)))[: 2 * BLOCK + shift]
-    (diagnosis,) = memkit.scan(f"{padding} {torch_oom()} {padding[:BLOCK]}")
+    (diagnosis,) = memkit.scan(f"{padding} {torch_oom()} {padding}")
     assert diagnosis.failure == memkit.diagnose(torch_oom()).failure
     assert (diagnosis.origin.line, diagnosis.origin.mentions) == (padding.count("\n") + 1, 1)
 
 
 @pytest.mark.parametrize("error", [torch_oom(), torch_oom().lower(), "FOO: FATAL: NOT ENOUGH MEMORY"])
 def test_a_message_is_found_deep_in_a_log_with_lone_surrogates(error):
-    assert memkit.diagnose(("\udc80" + "x" * 999 + "\n") * (ALWAYS_READ // 500) + error).origin.line == 525
+    filler = ("\udc80" + "x" * 999 + "\n") * (READ_WHOLE // 500)
+    assert memkit.diagnose(f"{filler}{error}\n{filler}").origin.line == 525
+
+
+@pytest.mark.parametrize("lines", [0, READ_WHOLE // 500])
+def test_a_message_whose_keywords_are_broken_is_found_in_a_short_text_and_at_the_end_of_a_long_one(lines):
+    broken = torch_oom().replace(" ", "\xa0").partition(":")[2]
+    filler = "x" * 999 + "\n"
+    text = filler * lines + broken + "\n" + filler * (20 if lines else 200)
+    assert memkit.diagnose(text).failure.requested_bytes == memkit.diagnose(torch_oom()).failure.requested_bytes
