@@ -9,10 +9,6 @@
 #include "pool.h"
 #include "status.h"
 
-enum {
-    LARGEST_WRITE = 4 * MIB,
-};
-
 void *untouched_memory(size_t bytes) {
     /* Shared, so that RLIMIT_DATA does not count it. */
     void *start = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);

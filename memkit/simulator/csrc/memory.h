@@ -7,6 +7,10 @@
 
 #pragma GCC visibility push(hidden)
 
+enum {
+    LARGEST_WRITE = 4 << 20,
+};
+
 static inline uint64_t round_up(uint64_t bytes, uint64_t step) {
     return (bytes + step - 1) / step * step;
 }
