@@ -8,6 +8,8 @@ from memkit.model import Device, Failure, Phase, Remedy, Situation
 from memkit.plugins import Advice, Case, Workload
 
 ON_A_GPU = Failure(memory="device", device=Device(kind="gpu"))
+# General remedies that someone who only sets a program's options cannot follow.
+_FOR_OWN_CODE = frozenset({"smaller_batch", "less_host_data", "fewer_workers"})
 
 
 class Account(NamedTuple):
@@ -37,9 +39,13 @@ class Program:
         account = self.account(case) or Account()
         if case.cause in ("other_process", "other_framework"):
             return Advice(tuple(account.remedies[:1]))  # leave room on the list for getting the device back
+        if not account.remedies:
+            return Advice()
+        ruled_out = tuple(_FOR_OWN_CODE - {remedy.id for remedy in account.remedies})
         if case.cause == "host_memory" and account.explanation:  # which the headline gives only for a device
-            return Advice(tuple(account.remedies), (f"{account.explanation[0].upper()}{account.explanation[1:]}.",))
-        return Advice(tuple(account.remedies))
+            evidence = f"{account.explanation[0].upper()}{account.explanation[1:]}."
+            return Advice(tuple(account.remedies), (evidence,), ruled_out)
+        return Advice(tuple(account.remedies), ruled_out=ruled_out)
 
 
 def was_read_by(case: Case, prefix: str) -> bool:

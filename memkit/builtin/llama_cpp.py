@@ -68,9 +68,10 @@ def shorter_context(case: Case) -> int:
     return min(tokens // 2, _MODEST_CONTEXT) if tokens else _SHORT_CONTEXT
 
 
-def fewer_layers(case: Case) -> int | None:
-    layers = stated(case, "offload(?:ed|ing) {}(?:/| repeating)")
-    return layers * 2 // 3 if layers else None
+def fewer_layers(case: Case, text: str, option: str) -> Remedy:
+    """With a line to paste, if the log tells how many layers there were."""
+    layers = stated(case, "offload(?:ed|ing) {}(?:/| repeating)") or stated(case, r"\bn_layer = {}")
+    return Remedy("fewer_gpu_layers", text, f"{option} {layers * 2 // 3}" if layers else None)
 
 
 def explained(case: Case, remedies: list[Remedy]) -> Account:
@@ -158,8 +159,8 @@ class LlamaCppBackend(Program):
         context = Remedy("context_length", "Allow a shorter context.", f"--ctx-size {shorter_context(case)}")
         rows = max((stated(case, "n_ubatch = {}") or _USUAL_MICRO_BATCH) // 4, 1)
         batch = Remedy("smaller_prefill", "Read prompts in smaller pieces.", f"--ubatch-size {rows}")
-        text = "Put fewer layers on the GPU, or spread them over more cards with --tensor-split."
-        layers = Remedy("fewer_gpu_layers", text, f"--n-gpu-layers {fewer_layers(case) or 'N'}")
+        text = "Put fewer layers on the GPU with -ngl, or spread them over more cards with --tensor-split."
+        layers = fewer_layers(case, text, "--n-gpu-layers")
         plans = {
             "weights": [layers, SMALLER_WEIGHTS, context],
             "kv_cache": [context, _CACHE, layers],

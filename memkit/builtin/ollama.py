@@ -50,8 +50,8 @@ class OllamaBackend(Program):
         if case.failure.memory != "device":
             room = Remedy("make_room", "Free RAM: close other programs, and stop the models that ollama ps lists.")
             return llama_cpp.explained(case, [context, llama_cpp.SMALLER_WEIGHTS, room])
-        code = f"/set parameter num_gpu {llama_cpp.fewer_layers(case) or 'N'}"
-        layers = Remedy("fewer_gpu_layers", "Put fewer layers on the GPU than Ollama chose.", code)
+        text = "Put fewer layers on the GPU than Ollama chose, with num_gpu."
+        layers = llama_cpp.fewer_layers(case, text, "/set parameter num_gpu")
         if llama_cpp.failed_buffer(case) == "weights":
             return llama_cpp.explained(case, [layers, llama_cpp.SMALLER_WEIGHTS, context])
         return llama_cpp.explained(case, [context, layers, _CACHE])

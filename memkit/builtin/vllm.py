@@ -23,7 +23,7 @@ def _taken_at_start(failure: Failure, excerpt: Excerpt) -> Failure:
 def _cache(failure: Failure, excerpt: Excerpt) -> Failure:
     needed = Excerpt(fields={}, before="", text=excerpt.before[-200:]).find_all(r"\({needed} KV cache is needed")
     failure = evolve(failure, requested_bytes=needed[-1].size("needed") if needed else None)
-    return with_allocator(failure, limit_kind="allocation") if excerpt.size("limit") else failure
+    return with_allocator(failure, limit_kind="pool") if excerpt.size("limit") else failure
 
 
 def _option(case: Case, remedy: Remedy, **options: object) -> Remedy:

@@ -256,7 +256,7 @@ def _outside(figures: Figures) -> MatchedCause | None:
     if not figures.failure.outside_allocator:
         return None
     reason = "the driver or a library found no room outside the pool"
-    evidence = "Contexts, cuBLAS, cuDNN and NCCL need free memory of their own, and cannot use a framework's cache."
+    evidence = "The driver and its libraries need free memory of their own, and cannot use a framework's cache."
     return MatchedCause("outside_allocator", True, reason, (evidence,))
 
 

@@ -7,7 +7,7 @@ from typing import Literal
 from memkit.model import Failure
 from memkit.plugins import Format
 from memkit.plugins._formats import compiled
-from memkit.reading.mentions import is_mention, raised_as
+from memkit.reading.mentions import continues_a_sentence, is_mention, raised_as
 from memkit.reading.passages import Spot
 
 _JOIN = r"[\s_-]?"
@@ -16,7 +16,8 @@ _KIND = rf"""(?:(?:
     |dedicated|main|contiguous|total|the|its|your
 ){_JOIN}){{0,3}}"""
 _MEMORY = r"(?:memory|mem(?![a-z])|v?ram(?![a-z])|hbm)"
-_WORDS = r"(?:[\w'.%()-]{1,30}\s){0,5}"
+# The words inside a phrase. With a "may" among them it is a caution.
+_WORDS = r"(?:(?!\S{0,30}\b(?:may|might|would|should)\s)[\w'.%()-]{1,30}\s){0,5}"
 _SIZE = r"\d[\d.,]{0,24} (?:[KMGTPE]i?B|bytes?|[KMGTB](?![a-z]))"
 _CANNOT = r"(?:fail(?:ed|ure|s)?|unable|not able|can(?: not|'?t)|could(?: not|n'?t)|error)(?: (?:to|in|while|when))?"
 
@@ -115,9 +116,9 @@ def verdict(phrase: re.Match[str], spot: Spot, stated: Failure) -> Literal["fail
     """What a phrase of exhaustion amounts to, given its line and the facts that are ``stated`` with it."""
     if is_mention(spot) or compiled(_ANOTHER_REASON).search(spot.text + spot.rest):
         return None
-    if raised_as(spot) or re.search(r"(?:Error|Exception):$", spot.previous):
+    if raised_as(spot) or re.match(r"(?!except\b).*(?:Error|Exception):$", spot.previous):
         return "failure"
-    if spot.line.commented and not _shows_a_shortfall(stated):
+    if spot.line.commented and not (stated.requested_bytes and compiled(_IS_AN_ERROR).search(spot.lead)):
         return None
     if compiled(_GOES_ON).search(spot.lead + spot.rest):
         return "warning"
@@ -132,6 +133,8 @@ def verdict(phrase: re.Match[str], spot: Spot, stated: Failure) -> Literal["fail
 def _is_a_clause(spot: Spot) -> bool:
     if len(spot.text.split()) == 1 and spot.lead:
         return False  # a name in a list or a table
+    if not spot.lead and continues_a_sentence(spot):
+        return False
     return bool(compiled(_OPENS_A_CLAUSE).search(spot.lead) and compiled(_CLOSES_A_CLAUSE).match(spot.rest))
 
 

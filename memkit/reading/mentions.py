@@ -45,7 +45,7 @@ _STATEMENT = (
     )"""
 )
 _CALL = _GUTTER + r"(?:[\w.:]+[.:])?(?:[a-z_]\w*!?|[A-Z_]+)\("
-_STRING = r"""[rfb]?["'](?![^"']*["']\s?:)"""
+_STRING = r"""\(?[rfb]?["'](?![^"']*["']\s?:)"""
 
 _CONDITION = r"""(?i)
     (?:^|[.!?]\s)\W*(?:if|in\scase|unless|when\s(?:you|an?)|to\s(?:avoid|fix|prevent)|tip|hint|how\s(?:to|do))\b
@@ -67,7 +67,9 @@ _DEFINITION = r"""(?i)
     |:?\s(?:if|raised\s(?:if|when))\s|[^.!:]*\?$
 """
 # A line that ends so is wrapped prose, and its sentence goes on in the next.
-_UNFINISHED = r"\b(?:an?|the|is|was|be|of|to|in|into|or|and|with|avoid|prevent|cause|gets?|raises?|you|we|it|not)$"
+_UNFINISHED = r"""
+    \b(?:an?|the|is|was|be|of|to|in|into|or|and|with|avoid|prevent|cause|gets?|raises?|you|we|it|not|do|does|that)$
+"""
 
 
 def is_mention(spot: Spot, *, has_figures: bool = False, is_error: bool = True) -> bool:
@@ -88,6 +90,11 @@ def raised_as(spot: Spot) -> str | None:
     """The exception whose message the words are part of."""
     names = compiled(_EXCEPTION).findall(spot.lead + spot.text[:120] + spot.rest.partition(" ")[0])
     return str(names[-1]) if names else None
+
+
+def continues_a_sentence(spot: Spot) -> bool:
+    """Whether its line is wrapped prose that began in the line above."""
+    return _finds(_UNFINISHED, spot.previous)
 
 
 def _finds(pattern: str, text: str) -> bool:
@@ -127,7 +134,7 @@ def _is_code(spot: Spot) -> bool:
 
 
 def _is_advice(spot: Spot) -> bool:
-    lead = f"{spot.previous} {spot.lead}" if _finds(_UNFINISHED, spot.previous) else spot.lead
+    lead = f"{spot.previous} {spot.lead}" if continues_a_sentence(spot) else spot.lead
     sentence = re.split(r"[.!?]\s", lead)[-1]
     if _finds(_GENERAL_TRUTH, sentence) and not raised_as(spot):
         return True

@@ -73,7 +73,7 @@ def test_a_server_is_advised_in_its_own_options(text, library, situation, code):
     (diagnosis,) = memkit.scan(text)
     assert (diagnosis.failure.libraries, diagnosis.situation) == ((library,), situation)
     assert code in diagnosis.remedies[0].code
-    assert not any(word in str(diagnosis) for word in ("memkit.", "backward", "16 bits", "lacks"))
+    assert not any(word in str(diagnosis) for word in ("memkit.", "backward", "16 bits", "lacks", "a smaller batch"))
 
 
 @pytest.mark.parametrize(

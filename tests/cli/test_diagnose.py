@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 from messages import STEPS, SURVIVED, tensorflow_oom, torch_oom, traceback
-from rig import MEMKIT
+from rig import MEMKIT, ROOT, assert_shown
 
 
 def test_the_exit_status_tells_found_from_none_from_error(cpu):
@@ -64,3 +64,9 @@ def test_closed_standard_streams_give_no_traceback(cpu, redirection, status):
         "Traceback"
         not in cpu.command("sh", "-c", f'"$@" {redirection}', "sh", *MEMKIT, "diagnose", status=status).stderr
     )
+
+
+@pytest.mark.parametrize("log", ["vllm-oom.log", "unknown-oom.log"])
+def test_the_manual_shows_the_real_output(cpu, log):
+    cpu.folder = ROOT
+    assert_shown("diagnose.md", cpu.command(*MEMKIT, "diagnose", f"docs/examples/{log}").stdout)

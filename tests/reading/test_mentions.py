@@ -45,6 +45,11 @@ MENTIONS = [
     "* Fixed: CUDA out of memory with a batch of 2",
     "A run counts as lost whose log contains `torch.OutOfMemoryError` or `CUDA out of memory`.",
     "When a trial fails with OOM, it is queued again.",
+    "except MemoryError:\n    # ran out of memory anyway",
+    "It shuffles data sets that do\nnot fit into memory (if their indices do).",
+    'NAMES = [\n    ("CUDA_ERROR_OUT_OF_MEMORY", "hipErrorOutOfMemory"),\n]',
+    "# with 4 GiB available, we cannot allocate only 2 GiB",
+    "0 allows any allocation (may cause failure if out of memory).",
     "Starting with --oom-kill-disable",
 ]
 

@@ -92,7 +92,9 @@ FAULTS = """
 
 def test_faulty_backends_fail_with_what_to_mend(cpu):
     (cpu.folder / "faults.py").write_text(textwrap.dedent(FAULTS))
-    output = cpu.command(sys.executable, "-m", "pytest", "faults.py", "-rfs", "-vv", status=1, COLUMNS="400").stdout
+    # One check starts a process, so it is run only where it matters.
+    options = ["-rfs", "-vv", "-k", "not does_not_import or Eager or Sound"]
+    output = cpu.command(sys.executable, "-m", "pytest", "faults.py", *options, status=1, COLUMNS="400").stdout
     failed = [line for line in output.splitlines() if line.startswith("FAILED")]
     expected = {
         "Future": "wants contract 2",
