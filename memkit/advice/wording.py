@@ -18,6 +18,8 @@ from memkit.plugins import Case
 _HEADROOM = 1.1
 # The share of the device that a pool gives up to the libraries.
 _LIBRARIES_SHARE = 0.1
+# The share of the pool for one block of a pairwise result, which later operations copy.
+_BLOCK_SHARE = 0.1
 
 
 def worded(entry: Entry, case: Case, figures: Figures) -> Remedy:
@@ -55,9 +57,21 @@ def _split_batch(remedy: Remedy, case: Case, figures: Figures) -> Remedy:
 
 
 def _smaller_input(remedy: Remedy, case: Case, figures: Figures) -> Remedy:
-    if signs.one_row_is_too_much(case, figures):
+    if not signs.one_row_is_too_much(case, figures):
+        return evolve(remedy, text="Shorten the sequences, or lower the resolution.")
+    if figures.request and figures.capacity and figures.request > figures.capacity:
+        times = math.ceil(figures.request / figures.capacity)
+        return evolve(remedy, text=f"{remedy.text} This one tensor must become at least {times} times smaller.")
+    return remedy
+
+
+def _check_shapes(remedy: Remedy, case: Case, figures: Figures) -> Remedy:
+    shape = case.failure.tensor.shape if case.failure.tensor else None
+    if case.situation != "pairwise" or not (shape and figures.request and figures.capacity):
         return remedy
-    return evolve(remedy, text="Shorten the sequences, or lower the resolution.")
+    row = figures.request // shape[0]
+    rows = min(int(figures.capacity * _BLOCK_SHARE) // row, shape[0] // 2)
+    return evolve(remedy, text=f"{remedy.text} {rows:,} rows take {size(rows * row)}.") if rows else remedy
 
 
 def _mixed_precision(remedy: Remedy, case: Case, figures: Figures) -> Remedy:
@@ -169,6 +183,7 @@ _WORDINGS: dict[str, Callable[[Remedy, Case, Figures], Remedy]] = {
     "smaller_batch": _smaller_batch,
     "split_batch": _split_batch,
     "smaller_input": _smaller_input,
+    "check_shapes": _check_shapes,
     "mixed_precision": _mixed_precision,
     "lighter_optimizer": _lighter_optimizer,
     "drop_holder": _drop_holder,

@@ -29,6 +29,8 @@ class Footprint:
     """What each row of the batch adds to the peak."""
     score_bytes: int = 0
     """The part of ``row_bytes`` that is attention scores, which a fused kernel would not need."""
+    hole_bytes: int = 0
+    """What each row adds in holes of the pool, where that is known to be more than the usual tenth."""
 
     @property
     def fixed_bytes(self) -> int:
@@ -44,14 +46,18 @@ class Footprint:
 
     def fits(self, capacity: int, rows: int = 1) -> bool:
         """Whether a step of this many rows fits a pool of ``capacity`` bytes, with room for the allocator's slack."""
-        passing = max(self.update_bytes, rows * (self.row_bytes or 0) * _HOLES)
+        passing = max(self.update_bytes, rows * self._row_in_the_pool)
         return self.fixed_bytes + passing <= capacity * _USABLE
 
     def most_rows(self, capacity: int) -> int | None:
         """The largest batch that fits: 0 if none does, and ``None`` if a row's cost is unknown."""
         if not self.fits(capacity):
             return 0
-        return int((capacity * _USABLE - self.fixed_bytes) / (self.row_bytes * _HOLES)) if self.row_bytes else None
+        return int((capacity * _USABLE - self.fixed_bytes) / self._row_in_the_pool) if self.row_bytes else None
+
+    @property
+    def _row_in_the_pool(self) -> float:
+        return max(self.row_bytes * _HOLES, self.row_bytes + self.hole_bytes) if self.row_bytes else 0
 
 
 @frozen(kw_only=True)
@@ -75,4 +81,6 @@ class Workload:
     """The live model. With ``optimizer`` and ``inputs``, it lets the framework's backend work out the footprint."""
     optimizer: Any = field(default=None, eq=False, repr=False)
     inputs: Any = field(default=None, eq=False, repr=False)
-    """The keyword arguments of the model's call."""
+    """The arguments of the model's call: a mapping of keywords, or a tuple."""
+    method: str | None = None
+    """The name of the model's method that takes ``inputs``, where the step is not a call of the model itself."""

@@ -47,7 +47,7 @@ class LightningBackend:
             return Workload(phase=phase)
         batch = next((tensor for tensor in tensors_in(_variable(case, "batch")) if tensor.ndim), None)
         return evolve(
-            _gathered(case, trainer) or Workload(),
+            _gathered(case, trainer) or _step(case, phase),
             phase=phase,
             batch_size=None if batch is None else len(batch),
             mixed_precision="16" in str(trainer.precision),
@@ -58,6 +58,16 @@ class LightningBackend:
     def advise(self, case: Case) -> Advice:
         trainer = _trainer(case)
         return Advice((_smaller_batch(case, trainer), *_switches(case)), ruled_out=("split_batch",))
+
+
+def _step(case: Case, phase: Phase | None) -> Workload:
+    """The call of the module's step, which includes the loss. Training has its arguments until the update is over."""
+    if phase == "train" and (arguments := _variable(case, "kwargs", "run")):
+        return Workload(method="training_step", inputs=tuple(arguments.values()))
+    method = _variable(case, "hook_name", "_call_strategy_hook")
+    if phase == "train" or method not in ("validation_step", "test_step", "predict_step"):
+        return Workload()
+    return Workload(method=method, inputs=_variable(case, "args", "_call_strategy_hook"))
 
 
 def _gathered(case: Case, trainer: Any) -> Workload | None:

@@ -13,11 +13,11 @@ _ACTS_OUTSIDE = {"STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME"}
 _HARMFUL_NAMES = {"print", "open", "input", "exec", "eval", "breakpoint", "globals", "save", "manual_seed", "__class__"}
 
 
-def is_repeatable(model: Any) -> bool:
+def is_repeatable(model: Any, method: str) -> bool:
     """True if the user's part of its code touches only its arguments, its own attributes and the framework."""
     checked: set[tuple[type, object]] = set()
-    kinds = {type(module) for module in model.modules()}
-    return all(_member_is_inert(kind, "forward", checked) for kind in kinds)
+    members = {(type(model), method), *((type(module), "forward") for module in model.modules())}
+    return all(_member_is_inert(kind, name, checked) for kind, name in members)
 
 
 def _member_is_inert(kind: type, name: str, checked: set[tuple[type, object]]) -> bool:

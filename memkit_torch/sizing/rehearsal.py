@@ -24,6 +24,7 @@ class Call(NamedTuple):
     model: Any
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
+    method: str | None = None
 
 
 class Cost(NamedTuple):
@@ -32,13 +33,15 @@ class Cost(NamedTuple):
     """How much of that is attention scores."""
     shared_bytes: int
     """What the forward pass keeps whatever the batch, such as the weights' copies in 16 bits."""
+    largest_bytes: int
+    """One row of the largest tensor."""
 
 
 def rehearse(call: Call, rows: int, device: Any, *, is_training: bool, autocast: Any) -> Cost | None:
     """``None`` if the model cannot run without its values, or might do more than compute."""
     torch, ledger = imported("torch"), _Ledger(device)
     try:
-        if not is_repeatable(call.model):
+        if not is_repeatable(call.model, call.method or "forward"):
             return None
         with (
             warnings.catch_warnings(),
@@ -51,7 +54,7 @@ def rehearse(call: Call, rows: int, device: Any, *, is_training: bool, autocast:
             ledger.is_open = True
             args, kwargs = _resized([call.args, call.kwargs], rows)
             with torch.autocast(device.type, autocast, enabled=autocast is not None):
-                output = model(*args, **kwargs)
+                output = (getattr(model, call.method) if call.method else model)(*args, **kwargs)
             shared = ledger.shared_bytes
             if is_training:
                 _backward(output)
@@ -75,6 +78,8 @@ def _resized(value: Any, rows: int) -> Any:
 
 
 def tensors_in(value: Any) -> list[Any]:
+    if value is None:  # all that a pasted traceback gives, and then PyTorch may not be there
+        return []
     if isinstance(value, imported("torch").Tensor):
         return [value]
     if isinstance(value, Mapping):
@@ -83,6 +88,8 @@ def tensors_in(value: Any) -> list[Any]:
 
 
 def _backward(output: Any) -> None:
+    if isinstance(output, Mapping) and "loss" in output:
+        output = output["loss"]
     first = next(tensor for tensor in tensors_in(output) if tensor.requires_grad)
     # Where the loss is computed outside the model, cross entropy stands in for it: few need more.
     loss = first.float().log_softmax(-1) if first.ndim else first
@@ -135,7 +142,8 @@ class _Ledger:
     def cost(self, shared_bytes: int) -> Cost:
         peak = _peak(self._changes)
         fused = _peak(change for change in self._changes if _flattened(change.shape) not in self._score_shapes)
-        return Cost(peak // _ROWS, (peak - fused) // _ROWS, shared_bytes)
+        largest = max((change.bytes for change in list(self._changes)), default=0)
+        return Cost(peak // _ROWS, (peak - fused) // _ROWS, shared_bytes, largest // _ROWS)
 
 
 def _flattened(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -15,6 +15,8 @@ _CONSTANTS = (int, float, str, bytes, type(None), type, Enum, slice, range)
 # A longer list on a module is data, not structure.
 _MOST_ITEMS = 10_000
 _LEFT_OUT = object()
+# Lightning's way from a module to its trainer. Without one, self.log does nothing.
+_TRAINER = "_trainer"
 
 
 class StandIn:
@@ -48,7 +50,7 @@ class StandIn:
     def _module(self, module: Any) -> Any:
         twin = self._copies[id(module)] = object.__new__(type(module))
         for name, value in vars(module).items():
-            if internals.is_call_machinery(name):
+            if internals.is_call_machinery(name) or name == _TRAINER:
                 vars(twin)[name] = type(value)() if isinstance(value, dict) else None
             # A library that wraps a model replaces its forward with one that is bound to the original.
             elif name != "forward" and (copy := self.copy(value)) is not _LEFT_OUT:

@@ -39,8 +39,10 @@ class Step:
     def call(self) -> Call | None:
         """The outermost call of a model."""
         workload, frames = self._case.workload, self._case.trace.frames
+        if isinstance(workload.inputs, tuple):
+            return Call(workload.model, workload.inputs, {}, workload.method)
         if workload.inputs is not None:
-            return Call(workload.model, (), workload.inputs)
+            return Call(workload.model, (), workload.inputs, workload.method)
         # A trainer may reach the user's step through a call of the model, which is then no forward pass.
         start = max((index for index, frame in enumerate(frames) if frame.function.endswith("_step")), default=0)
         for frame in frames[start:]:
@@ -77,7 +79,8 @@ class Step:
 
     @cached_property
     def _inputs(self) -> list[Any]:
-        return [tensor for tensor in tensors_in(self.call[1:]) if tensor.ndim] if self.call else []
+        arguments = [self.call.args, self.call.kwargs] if self.call else []
+        return [tensor for tensor in tensors_in(arguments) if tensor.ndim]
 
     @property
     def rows(self) -> int | None:
@@ -91,7 +94,12 @@ class Step:
         fixed = self._fixed_part(is_training)
         if fixed is None or not self.rows:
             return fixed
-        return self._by_rehearsal(fixed, self.rows, is_training) or self._by_the_peak(fixed, self.rows) or fixed
+        if rehearsed := self._by_rehearsal(fixed, self.rows, is_training):
+            return rehearsed
+        if self._case.workload.method:  # it may do more than compute, and yet call a model that does not
+            inner = evolve(self._case, workload=evolve(self._case.workload, method=None, inputs=None))
+            return Step(inner).footprint(is_training=is_training)
+        return self._by_the_peak(fixed, self.rows) or fixed
 
     @cached_property
     def _weights(self) -> list[Any]:
@@ -135,6 +143,8 @@ class Step:
             fixed,
             row_bytes=cost.row_bytes + self._upstream_bytes() // rows,
             score_bytes=cost.score_bytes,
+            # Without a graph few tensors are live, and the block of one that was freed is soon split by a smaller one.
+            hole_bytes=0 if is_training else cost.largest_bytes,
             other_bytes=fixed.other_bytes + cost.shared_bytes + spare,
         )
 

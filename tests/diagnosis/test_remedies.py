@@ -6,7 +6,7 @@ import sys
 
 import psutil
 import pytest
-from rig import TORCHRUN
+from rig import MEMKIT, TORCHRUN
 
 import memkit
 
@@ -71,6 +71,10 @@ def test_free_device_and_stop_process(simulated):
         assert (diagnosis["cause"], diagnosis["remedies"][0]["id"]) == ("other_process", "free_device")
         assert f"process {other.pid} ({psutil.Process(other.pid).name()})" in " ".join(diagnosis["evidence"])
         assert machine.run(program.format(diagnosis["remedies"][0]["code"]))["diagnosis"] is None
+        queued = remedy(diagnosis, "wait_for_room")["code"].split()
+        assert queued[2:8] == ["--max-memory", "4GiB", "--devices", "auto", "--wait", "--"]
+        machine.write(program.format(""))
+        assert machine.command(*MEMKIT, *queued[1:8], sys.executable, queued[-1])["diagnosis"] is None
         other.communicate("\n")
     assert machine.run(program.format(""))["diagnosis"] is None
 
@@ -183,7 +187,13 @@ def test_the_remedies_for_torchs_weights_data_and_leaks(simulated):
         memkit.release()
         tell(optimizer=[first.id, failure_of(train, 2048, first.code)])
         memkit.release()
-        tell(weights=[failure_of(train, 8192).remedies[0].id, memkit.release() and failure_of(train, 512)])
+        tell(weights=failure_of(train, 8192).remedies[0].id)
+        memkit.release()
+        x = y = torch.empty(30_000, 32, device="cuda")
+        def pairwise_distances():
+            return (x[:4096, None] - y[None]).norm(dim=-1)
+        first = failure_of(pairwise_distances).remedies[0]
+        tell(pairs=[first.id, failure_of(exec, first.code, {"torch": torch, "x": x[:4096], "y": y})])
         def loop(keep):
             losses, weight = [], torch.ones(1, device="cuda", requires_grad=True)
             with memkit.watch() as watch:
@@ -196,24 +206,25 @@ def test_the_remedies_for_torchs_weights_data_and_leaks(simulated):
     """)
     assert result == {
         "optimizer": ["lighter_optimizer", None],
-        "weights": ["smaller_model", None],
+        "weights": "smaller_model",
+        "pairs": ["check_shapes", None],
         "leak": ["fix_leak", None],
     }
 
 
 @pytest.mark.tensorflow
 def test_the_remedies_for_tensorflows_data_and_shapes(simulated):
-    result = simulated(8192).run("""
-        memkit.limit(max_memory="128MiB")
+    result = simulated(1700).run(r"""
         tf = load("tensorflow")
-        import numpy
-        x = numpy.zeros([50_000, 1024], "f")
-        first = failure_of(lambda: tf.data.Dataset.from_tensor_slices(x)).remedies[1]
-        program = first.code + "\\nfor batch in data.take(3): batch + 1"
+        import numpy, re
+        x = numpy.zeros([400_000, 1024], "f")
+        first = failure_of(lambda: tf.data.Dataset.from_tensor_slices(x)).remedies[0]
+        program = first.code + "\nfor batch in data.take(3): batch + 1"
         tell(data=[first.id, failure_of(exec, program, dict(globals()))])
         column = tf.ones([60_000, 1])
         first = failure_of(tf.matmul, column, tf.transpose(column)).remedies[0]
-        tell(shapes=[first.id, failure_of(tf.matmul, column[:100], tf.transpose(column))])
+        rows = int(re.search(r"([\d,]+) rows take", first.text)[1].replace(",", ""))
+        tell(shapes=[first.id, failure_of(tf.matmul, column[:rows], tf.transpose(column))])
     """)
     assert result == {"data": ["stream_data", None], "shapes": ["check_shapes", None]}
 
@@ -247,7 +258,8 @@ def test_the_remedies_for_tensorflows_activations(simulated):
                 for layer in layers:
                     x = tf.nn.relu(layer(x))
         single = failure_of(tf.ones, [1, 8192, 4096, 32]).remedies[0]
-        tell(smaller_input=[single.id, failure_of(tf.ones, [1, 2048, 1024, 32])])
+        times = int(single.text.partition("at least ")[2].split()[0])
+        tell(smaller_input=[single.id, failure_of(tf.ones, [1, 8192 // times, 4096, 32])])
         kept = allocate("tensorflow", 3)
         first = failure_of(forward, 32, 1024).remedies[0]
         del kept
@@ -270,3 +282,33 @@ def test_defragment_tensorflow_without_a_cap(simulated):
     diagnosis = machine.run(program)["diagnosis"]
     assert diagnosis["cause"] == "fragmentation"
     assert machine.run(program, **exported(diagnosis["remedies"][0]["code"]))["diagnosis"] is None
+
+
+@pytest.mark.torch
+def test_a_card_without_bfloat16_gets_float16_with_loss_scaling(simulated):
+    machine = simulated(2048)
+    machine.environment |= {"GPUSIM_MAJOR": "7", "GPUSIM_MINOR": "5"}
+    result = machine.run("""
+        import torch
+        model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(16))).cuda()
+        optimizer, batch = torch.optim.SGD(model.parameters()), torch.empty(120_000, 256, device="cuda")
+        def loss_function(piece):
+            return model(piece).float().mean()
+        code = next(one.code for one in failure_of(loss_function, batch).remedies if one.id == "mixed_precision")
+        tell(code=code, failure=failure_of(exec, code, globals()))
+    """)
+    assert "torch.float16" in result["code"]
+    assert "scaler.scale(loss).backward()" in result["code"]
+    assert result["failure"] is None
+
+
+@pytest.mark.tensorflow
+def test_the_fraction_that_lifts_tensorflows_own_ceiling(simulated):
+    program = """
+        {}
+        kept = [allocate("tensorflow", 2), allocate("tensorflow", 2)]
+        tell(diagnosis=failure_of(allocate, "tensorflow", 2.85))
+    """
+    machine = simulated(8192)
+    diagnosis = machine.run(program.format(""))["diagnosis"]
+    assert machine.run(program.format(remedy(diagnosis, "raise_limit")["code"]))["diagnosis"] is None

@@ -22,7 +22,8 @@ _CACHE_SLACK = 1.3
 
 
 def is_running(case: Case) -> bool:
-    return bool(case.trace.find(_GENERATING) or case.trace.find(_IN_THE_CACHE))
+    """The cache's frames are no sign: a model fills a cache in training too, unless it is told not to."""
+    return bool(case.trace.find(_GENERATING))
 
 
 def _variables(case: Case) -> Mapping[str, Any]:

@@ -168,7 +168,7 @@ def _for_the_batch(case: Case, args: Any) -> Iterator[Remedy]:
         text = _keeping_the_batch(args, arguments) if is_training else "Evaluate in batches that fit."
         yield keyword_remedy("smaller_batch", text, TrainingArguments=arguments)
     if args is not None and footprint and footprint.row_bytes and case.situation == "attention_scores":
-        fused = evolve(footprint, row_bytes=footprint.row_bytes - footprint.score_bytes)
+        fused = evolve(footprint, row_bytes=footprint.row_bytes - footprint.score_bytes, hole_bytes=0)
         if arguments := _batch_arguments_for(case, args, fused):
             yield models.fused_attention(case, TrainingArguments=arguments)
 
