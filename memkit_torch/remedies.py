@@ -9,6 +9,10 @@ from memkit_torch.usage import version
 # It also overrides PYTORCH_ALLOC_CONF, which counts only from 2.10, although 2.9's message names it.
 _READ_BY_EVERY_VERSION = "PYTORCH_CUDA_ALLOC_CONF"
 
+PROTECT = Remedy(
+    "split_batch", "Or change no setting, and let memkit split the steps that do not fit.", "memkit.protect(trainer)"
+)
+
 
 def advise(case: Case) -> Advice:
     return Advice((*_allocator(case), *_training(case), *_situations(case), *_host(case)), tuple(_about_the_hint(case)))

@@ -60,7 +60,8 @@ def keeps_activations(case: Case, figures: Figures) -> bool:
 
 def optimizer_is_heavy(case: Case, figures: Figures) -> bool:
     held = breakdown(case.holders)
-    return may_be_training(case, figures) and held.get("optimizer", 0) > sum(held.values()) * WORTH_SAVING
+    everything = max(sum(held.values()), figures.need or 0)
+    return may_be_training(case, figures) and held.get("optimizer", 0) > everything * WORTH_SAVING
 
 
 def main_holder(case: Case) -> Holder | None:
@@ -71,7 +72,9 @@ def main_holder(case: Case) -> Holder | None:
 
 def one_variable_holds_most(case: Case, figures: Figures) -> bool:
     holder = main_holder(case)
-    return holder is not None and holder.category == "other"
+    if holder is None or holder.category != "other":
+        return False
+    return holder.bytes >= max(figures.missing or 0, (figures.need or 0) * WORTH_SAVING)
 
 
 def graphs_pile_up(case: Case, figures: Figures) -> bool:
@@ -80,7 +83,9 @@ def graphs_pile_up(case: Case, figures: Figures) -> bool:
 
 
 def would_fit_without_slack(case: Case, figures: Figures) -> bool:
-    if case.situation or not (figures.unused and figures.need and figures.capacity):
+    if case.situation or case.fitting_batch is not None:
+        return False
+    if not (figures.unused and figures.need and figures.capacity):
         return False
     return figures.need < figures.capacity * (1 - _WORTH_COMPACTING)
 

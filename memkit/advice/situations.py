@@ -58,12 +58,10 @@ def _left_over(case: Case, figures: Figures) -> Account | None:
     held = sum(holder.bytes for holder in stale)
     if not stale or held < _STALE_SHARE * sum(holder.bytes for holder in case.holders):
         return None
-    what = (
-        "an earlier error's traceback"
-        if stale[0].left_by == "error"
-        else "a model that is presumably an earlier trial's"
-    )
-    return Account("stale_memory", f"{what} still holds {size(held)}, through {stale[0].label}")
+    is_error, holder = stale[0].left_by == "error", stale[0]
+    what = "an earlier error's traceback" if is_error else "a model that is presumably an earlier trial's"
+    where = "" if holder.name.startswith(("an earlier", "earlier ")) else f", through {holder.label}"
+    return Account("stale_memory", f"{what} still holds {size(held)}{where}")
 
 
 def _fixed_part(case: Case, figures: Figures) -> Account | None:

@@ -10,6 +10,7 @@ from memkit.causes.figures import capacity
 from memkit.causes.live_facts import LiveFacts
 from memkit.inspection.census import census, forward_passes
 from memkit.inspection.damage import find_damage
+from memkit.inspection.errors import frames_cut_from
 from memkit.inspection.growth import watched
 from memkit.inspection.holders import holders
 from memkit.inspection.locations import in_cell
@@ -63,6 +64,8 @@ def _measured(error: BaseException, link: BaseException, failure: Failure) -> tu
     # What lies behind the link in the chain is an earlier error.
     wrappers = takewhile(lambda one: one is not link, exceptions.chain(error))
     frames = [frame for one in (*wrappers, link) for frame, _ in exceptions.frames(one)]
+    for context in exceptions.chain(link):
+        frames += frames_cut_from(frames, [frame for frame, _ in exceptions.frames(context)])
     if failure.memory in ("host", "pinned", "shared"):
         held = holders(census(None, frames)) if failure.memory == "host" else ()
         return failure, LiveFacts(

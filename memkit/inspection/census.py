@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from memkit.inspection.errors import ERROR_TYPES, variables_of_earlier_errors
 from memkit.inspection.locations import Variable
-from memkit.inspection.variables import Place, roots, running_frames, walk
+from memkit.inspection.variables import Place, roots, running_frames, walk, within_the_program
 from memkit.model import Category, Device
 from memkit.plugins import Holding, ListsHolders, live_instances
 from memkit.plugins._objects import collector_paused, with_subclasses
@@ -153,7 +153,7 @@ class _Scan:
         models = [(place, value) for place, value in found if id(type(value)) not in tensor_types]
         if not failed or not any(place.is_item for place, _ in models):
             return
-        reached = (value for _, value in walk(roots(failed, library=True), set(), self._types[0]))
+        reached = (value for _, value in walk(roots(within_the_program(failed), library=True), set(), self._types[0]))
         running = [value for value in reached if id(type(value)) in self._holder_types]
         current = running + [value for place, value in models if not place.is_item]
         kinds, identities = {id(type(value)) for value in current}, set(map(id, current))

@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
 from types import FrameType, TracebackType
 
 from memkit.inspection.variables import Place, is_function, local_variables
@@ -24,6 +25,14 @@ def variables_of_earlier_errors(
         for frame in _new_frames(error, passed):
             if is_function(frame) and not frame.f_code.co_flags & _RESUMABLE:
                 yield from ((place._replace(is_item=True), value) for value in local_variables(frame).values())
+
+
+def frames_cut_from(failed: Sequence[FrameType], context_frames: Sequence[FrameType]) -> list[FrameType]:
+    """The innermost frames of a failure that a library cut from its traceback, and that the error's context keeps."""
+    if not failed or not context_frames or context_frames[0] is failed[-1]:
+        return []
+    below = list(takewhile(lambda frame: frame is not failed[-1], _with_callers(context_frames[-1])))
+    return below[::-1] if below and below[-1].f_back is failed[-1] else []
 
 
 def _with_callers(frame: FrameType | None) -> Iterator[FrameType]:

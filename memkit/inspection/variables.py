@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from types import CodeType, FrameType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
@@ -42,6 +42,12 @@ def running_frames() -> list[FrameType]:
 
 def is_function(frame: FrameType) -> bool:
     return bool(frame.f_code.co_flags & inspect.CO_OPTIMIZED)
+
+
+def within_the_program(frames: Sequence[FrameType]) -> Sequence[FrameType]:
+    """Without the frames of what runs the user's module, such as runpy or IPython, which reach all of its variables."""
+    users = (index for index, frame in enumerate(frames) if not is_library_file(frame.f_code.co_filename))
+    return frames[max((index for index in users if not is_function(frames[index])), default=0) :]
 
 
 def local_variables(frame: FrameType) -> dict[str, object]:

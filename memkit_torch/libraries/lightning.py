@@ -9,7 +9,8 @@ from memkit.model import Phase, Remedy
 from memkit.model import format_size as size
 from memkit.plugins import Advice, Case, Workload, equal_pieces, keyword_remedy
 from memkit_torch import internals
-from memkit_torch.remedies import has_bfloat16
+from memkit_torch.remedies import PROTECT, has_bfloat16
+from memkit_torch.sizing.optimizers import with_adafactor
 from memkit_torch.sizing.rehearsal import tensors_in
 
 _LIGHTNING = r"(?:lightning/pytorch|pytorch_lightning)/"
@@ -57,7 +58,16 @@ class LightningBackend:
 
     def advise(self, case: Case) -> Advice:
         trainer = _trainer(case)
-        return Advice((_smaller_batch(case, trainer), *_switches(case)), ruled_out=("split_batch",))
+        remedies = (_smaller_batch(case, trainer), PROTECT, *_switches(case))
+        return Advice(remedies, ruled_out=tuple(_ruled_out(case)))
+
+
+def _ruled_out(case: Case) -> Iterator[str]:
+    if case.trace.find(r"memkit_torch/trainers/|loops/optimization/manual\.py"):
+        yield "split_batch"
+    footprint, capacity = case.workload.footprint, case.capacity_bytes
+    if footprint and capacity and not with_adafactor(footprint, case.workload.model).fits(capacity):
+        yield "lighter_optimizer"
 
 
 def _step(case: Case, phase: Phase | None) -> Workload:
@@ -95,7 +105,7 @@ def _smaller_batch(case: Case, trainer: Any) -> Remedy:
         return keyword_remedy("smaller_batch", text, DataLoader={"batch_size": fitting})
     effective = batch * trainer.accumulate_grad_batches
     rows, pieces = equal_pieces(effective, fitting)
-    text = f"Run the batch of {effective} in pieces that fit, for an effective batch of {rows * pieces}."
+    text = f"Run the batch of {effective} as {pieces} pieces of {rows}, which fit."
     if any(isinstance(module, internals.batch_norm_type()) for module in model.modules()):
         text += f" BatchNorm will then see {rows} rows at a time."
     calls: dict[str, Mapping[str, object]] = {
@@ -112,7 +122,7 @@ def _switches(case: Case) -> Iterator[Remedy]:
     text = "Return an optimizer with almost no state from configure_optimizers."
     yield Remedy("lighter_optimizer", text, "return torch.optim.Adafactor(self.parameters())")
     if case.situation == "optimizer_state":
-        text = "Or keep the optimizer's state in RAM, with the deepspeed package."
+        text = "Keep the optimizer's state in RAM, with the deepspeed package."
         yield keyword_remedy("offload", text, Trainer={"strategy": '"deepspeed_stage_2_offload"'})
     yield Remedy("reduce_outputs", "", "outputs.append(output.detach().cpu())")
 

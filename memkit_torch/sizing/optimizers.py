@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from attrs import evolve
+
+from memkit.plugins import Footprint
 from memkit_torch.sizing.rehearsal import tensors_in
 
 # How many tensors of a weight's size each keeps.
@@ -42,6 +45,21 @@ def cost_of(optimizer: Any) -> OptimizerCost | None:
     return OptimizerCost(
         max(existing, sum(cost.state_bytes for cost in costs)), max(cost.update_bytes for cost in costs)
     )
+
+
+def with_adafactor(footprint: Footprint, model: Any, *, halved: bool = False) -> Footprint:
+    """The same step with an optimizer that keeps almost no state, and perhaps with the weights in 16 bits."""
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    second, largest = [0, 0, *sorted(weight.numel() for weight in trained)][-2:]
+    # It works on one weight at a time, in 32 bits, and still has the last weight's update.
+    is_narrow = halved or any(weight.element_size() < 4 for weight in trained)
+    update = 4 * ((4 if is_narrow else 2) * largest + second)
+    # The room that the backward pass had for a spare gradient is free by then.
+    spare = min(footprint.other_bytes, max((weight.nbytes for weight in trained), default=0))
+    lighter = evolve(footprint, optimizer_bytes=0, update_bytes=update - spare)
+    if not halved:
+        return lighter
+    return evolve(lighter, weight_bytes=lighter.weight_bytes // 2, gradient_bytes=lighter.gradient_bytes // 2)
 
 
 def _group_cost(name: str, group: Mapping[str, Any]) -> OptimizerCost:

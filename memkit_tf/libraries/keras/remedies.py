@@ -20,10 +20,19 @@ _POOL_FIRST = "keras.layers.GlobalAveragePooling2D()  # in place of Flatten()"
 
 def advise(case: Case) -> Advice:
     remedies = (*_wide_dense(case), *_smaller_batch(case), *_switches(case))
-    ruled_out = ["checkpointing", "split_batch"]
+    # In Keras 3, tf.recompute_grad raises or silently stops a layer's training.
+    ruled_out = ["checkpointing"] if _can_be_protected(case) else ["checkpointing", "split_batch"]
     if case.failure.phase == "train" and type(sizes.inner_optimizer(case.workload.model)).__name__ == "Adafactor":
         ruled_out.append("lighter_optimizer")
     return Advice(remedies, tuple(_largest_layers(case)), tuple(ruled_out))
+
+
+def _can_be_protected(case: Case) -> bool:
+    """Only a live model shows whether it has a strategy or a step of its own."""
+    model = case.workload.model
+    if model is None or case.trace.find(r"memkit_tf/trainers/") or not case.trace.find(r"backend/tensorflow/trainer"):
+        return False
+    return replicas(model) == 1 and type(model).train_step.__module__.startswith("keras.")
 
 
 def _largest_layers(case: Case) -> Iterator[str]:
@@ -95,14 +104,15 @@ def _accumulating(case: Case) -> tuple[int, str, dict[str, object]] | None:
     listed = ", ".join(
         f"{name}={value!r}" for name, value in (settings | {"gradient_accumulation_steps": pieces}).items()
     )
-    text = f"Run the batch of {effective} in pieces that fit, for an effective batch of {rows * pieces}."
+    text = f"Run the batch of {effective} as {pieces} pieces of {rows}, which fit."
     return rows, text, {"optimizer": f"keras.optimizers.{type(optimizer).__name__}({listed})"}
 
 
 def _settings_of(optimizer: Any) -> dict[str, object] | None:
     """Those that differ from the defaults. ``None`` for a schedule or a class that cannot be written in one line."""
-    kind = type(optimizer)
-    if getattr(imported("keras").optimizers, kind.__name__, None) is not kind:
+    # On PyTorch, Keras makes a subclass of its own under the same name.
+    kind = getattr(imported("keras").optimizers, type(optimizer).__name__, None)
+    if kind is None or not type(optimizer).__module__.startswith("keras."):
         return None
     defaults = {name: parameter.default for name, parameter in inspect.signature(kind).parameters.items()}
     config = {name: value for name, value in optimizer.get_config().items() if name in defaults and name != "name"}
@@ -113,6 +123,8 @@ def _settings_of(optimizer: Any) -> dict[str, object] | None:
 
 
 def _switches(case: Case) -> Iterator[Remedy]:
+    text = "Or change no setting, and let memkit split the steps that do not fit."
+    yield Remedy("split_batch", text, "memkit.protect(model)")
     text = "Compute in 16 bits. Set this before the model is built; compile then scales the loss."
     yield Remedy("mixed_precision", text, 'keras.mixed_precision.set_global_policy("mixed_float16")')
     text = "Use Adafactor, which keeps almost no state."

@@ -1,6 +1,5 @@
 """``Trainer``: what it was doing, and its own arguments for each remedy."""
 
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,7 +10,8 @@ from memkit.model import format_size as size
 from memkit.plugins import Advice, Case, Footprint, Workload, equal_pieces, keyword_remedy
 from memkit_torch.libraries.transformers import models
 from memkit_torch.libraries.transformers.loading import sixteen_bits
-from memkit_torch.remedies import has_bfloat16
+from memkit_torch.remedies import PROTECT, has_bfloat16
+from memkit_torch.sizing.optimizers import with_adafactor
 from memkit_torch.sizing.rehearsal import tensors_in
 
 NO_BATCH_FITS = "accelerate-no-batch"
@@ -28,8 +28,6 @@ _PHASES: dict[str, Phase] = {
 _LONG_BATCH = 2
 # Trainer counts six operations for each token and weight.
 _OPERATIONS = 6
-# Adafactor's update goes weight by weight, and borrows about this share of the gradients' size at most.
-_ADAFACTOR_UPDATE = 0.25
 
 
 def is_running(case: Case) -> bool:
@@ -120,7 +118,14 @@ def advise(case: Case) -> Advice:
         settings = {"optim": '"adafactor"', "gradient_checkpointing": True}
         remedies.append(keyword_remedy("shrink_the_rest", text, TrainingArguments=settings))
         ruled_out += ["checkpointing", "check_device"]
-    return Advice(tuple(remedies), ruled_out=(*ruled_out, "split_batch"))
+    if not _can_be_protected(case, args):
+        ruled_out.append("split_batch")
+    return Advice(tuple(remedies), ruled_out=tuple(ruled_out))
+
+
+def _can_be_protected(case: Case, args: Any) -> bool:
+    is_sharded = getattr(args, "deepspeed", None) or getattr(args, "fsdp", None)
+    return not is_sharded and not case.trace.find(r"memkit_torch/trainers/|/trl/|/sentence_transformers/")
 
 
 def _for_outputs(case: Case) -> Iterator[Remedy]:
@@ -175,8 +180,8 @@ def _for_the_batch(case: Case, args: Any) -> Iterator[Remedy]:
 
 def _keeping_the_batch(args: Any, arguments: Mapping[str, int]) -> str:
     effective = args.per_device_train_batch_size * args.gradient_accumulation_steps
-    new = math.prod(arguments.values())
-    return f"Run the batch of {effective} in pieces that fit, for an effective batch of {new}."
+    rows, pieces = arguments.values()
+    return f"Run the batch of {effective} as {pieces} pieces of {rows}, which fit."
 
 
 def _for_the_optimizer(case: Case, args: Any) -> Iterator[Remedy]:
@@ -186,22 +191,25 @@ def _for_the_optimizer(case: Case, args: Any) -> Iterator[Remedy]:
     if args is None or footprint is None:
         yield keyword_remedy("lighter_optimizer", text, TrainingArguments=settings)
         return
-    lighter = evolve(footprint, optimizer_bytes=0, update_bytes=int(footprint.gradient_bytes * _ADAFACTOR_UPDATE))
+    lighter = with_adafactor(footprint, case.workload.model)
     if lighter.fits(capacity):
         yield keyword_remedy(
             "lighter_optimizer", text, TrainingArguments=settings | _batch_arguments_for(case, args, lighter)
         )
         return
-    halved = evolve(
-        lighter,
-        weight_bytes=lighter.weight_bytes // 2,
-        gradient_bytes=lighter.gradient_bytes // 2,
-        update_bytes=lighter.update_bytes // 2,
-    )
+    halved = with_adafactor(footprint, case.workload.model, halved=True)
     if halved.fits(capacity) and all(weight.element_size() == 4 for weight in case.workload.model.parameters()):
         text = "Use Adafactor, which keeps almost no state, with weights in 16 bits, which round small updates away."
         settings |= _batch_arguments_for(case, args, halved)
         yield keyword_remedy("lighter_optimizer", text, TrainingArguments=settings, from_pretrained=sixteen_bits(case))
+
+
+def _truncation(case: Case) -> Remedy:
+    batch, ids = case.workload.batch_size, (case.workload.inputs or {}).get("input_ids")
+    if ids is None or not batch or not case.fitting_batch:
+        return Remedy("cap_lengths", "Truncate the few long texts, with the tokenizer's max_length.")
+    code = f"tokenizer(..., truncation=True, max_length={ids.shape[1] * case.fitting_batch // batch})"
+    return Remedy("cap_lengths", "Truncate the few long texts to a length at which the whole batch fits.", code)
 
 
 def _switches(case: Case) -> Iterator[Remedy]:
@@ -209,7 +217,8 @@ def _switches(case: Case) -> Iterator[Remedy]:
     precision = "fp16" if has_bfloat16(case) is False else "bf16"
     yield keyword_remedy("mixed_precision", "", TrainingArguments={precision: True})
     yield keyword_remedy("checkpointing", "", TrainingArguments={"gradient_checkpointing": True})
-    yield Remedy("cap_lengths", "Truncate the few long texts.", "tokenizer(..., truncation=True, max_length=LENGTH)")
+    yield PROTECT
+    yield _truncation(case)
     if case.failure.phase == "save":
         text = "Save without the optimizer's state. Training can then not be resumed from that checkpoint."
         yield keyword_remedy("checkpoint_on_host", text, TrainingArguments={"save_only_model": True})
