@@ -7,6 +7,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from importlib import import_module, metadata
 from typing import Any, TypeVar
 
@@ -40,7 +41,7 @@ class Registry:
         _check(backend)
         if backend.name in self.loaded:
             raise MemkitError(f"another backend is already called {backend.name!r}; rename one of them")
-        capabilities = [capability for capability in CAPABILITIES if isinstance(backend, capability)]
+        capabilities = [capability for capability in CAPABILITIES if _implements(backend, capability)]
         self.loaded[backend.name] = backend
         for capability in capabilities:
             self.capable[capability].append(backend)
@@ -87,9 +88,19 @@ def _entry_points(registry: Registry) -> set[tuple[str, metadata.EntryPoint]]:
     return found
 
 
+@cache
+def _members(capability: type) -> list[str]:
+    return [name for name in vars(capability) if not name.startswith("_")]
+
+
+def _implements(backend: Any, capability: type) -> bool:
+    # Before Python 3.12, asking every protocol about every backend takes a tenth of a cold diagnosis.
+    return all(hasattr(backend, name) for name in _members(capability)) and isinstance(backend, capability)
+
+
 def _half_implemented(backend: Any) -> Iterator[str]:
     for capability in CAPABILITIES:
-        members = [name for name in vars(capability) if not name.startswith("_")]
+        members = _members(capability)
         missing = [name for name in members if not hasattr(backend, name)]
         if 0 < len(missing) < len(members):
             yield (
