@@ -13,6 +13,7 @@ from memkit.plugins import Piece, StepGuard, imported, replaced
 from memkit_tf import internals, trials
 from memkit_tf.trainers.graphs import Graphs
 from memkit_tf.trainers.means import Means
+from memkit_tf.trainers.sums import Sums
 
 HOST = "/CPU:0"
 
@@ -158,7 +159,8 @@ class Training(Steps):
         self._means = Means(model, self._graphs.for_pieces)
         self._compiled_gradients = self._graphs.of(self._gradients, xla=True)
         self._compiled_update = self._graphs.of(self._update, xla=True)
-        self._piece = self._graphs.for_pieces(self._means.scaled(self._gradients))
+        self._sums = Sums()
+        self._piece = self._graphs.for_pieces(self._add_piece)
         self._steps = 0
         with tf.device(HOST):
             self._updating_step = tf.Variable(0, dtype="int64", trainable=False)
@@ -215,14 +217,14 @@ class Training(Steps):
     def _run_pieces(
         self, guard: StepGuard, pieces: Sequence[Piece], batches: list[Any], restore: Callable[[], None]
     ) -> Any:
-        sums: list[Any] = []
-        for piece, arguments in zip(pieces, self._means.arguments(pieces, batches, restore), strict=True):
-            logs, gradients = self._piece(*arguments)
-            sums = sums or [None] * len(gradients)
-            for index in reversed(range(len(gradients))):  # each is freed as soon as it is added
-                if (gradient := gradients.pop()) is not None:
-                    sums[index] = gradient * piece.share + (0 if sums[index] is None else sums[index])
-        return logs, sums
+        with self._sums.of(self._model.trainable_weights):
+            logs = [self._piece(*arguments) for arguments in self._means.arguments(pieces, batches, restore)]
+            return logs[-1], self._sums.read(self._weights)
+
+    def _add_piece(self, batch: Any, share: Any, totals: list[Any]) -> Any:
+        logs, gradients = self._means.scaled(self._gradients)(batch, share, totals)
+        self._sums.add(self._weights, gradients, share)
+        return logs
 
     def _finish(self, result: Any) -> Any:
         if isinstance(result, Exception):
