@@ -20,6 +20,7 @@ OLDEST = {"torch": ["torch==2.4.0", "numpy"], "tensorflow": ["tensorflow==2.16.1
 
 
 def pytest(session, *arguments, **options):
+    session.env["PYTHONDONTWRITEBYTECODE"] = None  # or each of the tests' processes would compile memkit again
     # The simulator gives each test cards of its own; a real card takes one test at a time.
     workers = "0" if shutil.which("nvidia-smi") else "auto"
     session.run("pytest", "-n", workers, *arguments, *session.posargs, **options)

@@ -17,7 +17,6 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2",
 TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 # TensorFlow crashes under a tight RLIMIT_DATA, but has a cap of its own for the CPU.
 TENSORFLOW_HOST_CAP = {"TF_CPU_ALLOCATOR_USE_BFC": "true", "TF_CPU_BFC_MEM_LIMIT_IN_MB": "512"}
-TENSORFLOW_HOST_CAP |= {"TF_ENABLE_ONEDNN_OPTS": "0"}
 MIB, GIB = 1 << 20, 1 << 30
 LONGEST_RUN = 400
 
@@ -39,6 +38,7 @@ class Machine:
         """The modules that ``run`` may import before the program's first line, to save time."""
         quiet = {
             "TF_CPP_MIN_LOG_LEVEL": "3",
+            "TF_ENABLE_ONEDNN_OPTS": "0",  # its allocator, the default on some processors, keeps what is freed
             "JAX_PLATFORMS": "cpu",
             "GLOO_SOCKET_IFNAME": "lo",
             "OMP_NUM_THREADS": "1",

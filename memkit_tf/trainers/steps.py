@@ -2,7 +2,8 @@
 
 When XLA runs out of memory it frees the variables that it was to update. So the weights are updated by a function of
 their own, after the gradients exist; and the other variables' buffers are held, which keeps XLA from taking them over.
-A failure can also cost XLA's working buffer. So pieces run without XLA, which also spares a compilation for each size.
+Each failure also loses for good the buffers that XLA had taken so far, up to a copy of the gradients. So after the
+first, only batches no larger than one that has fitted run with XLA. That also spares a compilation for each piece.
 """
 
 import math
@@ -24,7 +25,7 @@ class Steps:
 
     def __init__(self, model: Any) -> None:
         self._model, self._graphs = model, Graphs(model)
-        self._smallest_failure = math.inf
+        self._largest_whole, self._has_failed = 0, False
         self._state: list[Any] = []
         self._read_state: Callable[[], list[Any]] | None = None
         self._whole = self._new_whole_graph()
@@ -41,17 +42,20 @@ class Steps:
                     variable.assign(value)
 
         def undo() -> None:
-            if size < self._smallest_failure and not self._model.jit_compile:
+            if not self._has_failed and not self._model.jit_compile:
                 self._whole = self._new_whole_graph()  # the failed one may keep constants as large as activations
-            self._smallest_failure = min(self._smallest_failure, size)
+            self._has_failed = True
+            self._largest_whole = min(self._largest_whole, size - 1)
             restore()
 
         def attempt(pieces: Sequence[Piece]) -> tuple[Any]:
             batches = [piece.cut() for piece in pieces]
             with tf.device(device):
-                if len(pieces) == 1 and size < self._smallest_failure:
-                    return (self._run_whole(batches[0]),)
-                return (self._run_pieces(guard, pieces, batches, restore),)
+                if len(pieces) > 1 or (self._has_failed and size > self._largest_whole):
+                    return (self._run_pieces(guard, pieces, batches, restore),)
+                result = self._run_whole(batches[0])
+                self._largest_whole = max(self._largest_whole, size)
+                return (result,)
 
         with tf.device(HOST):  # or the whole batch would be copied to the card to be cut
             (result,) = guard.run(self.phase, batch, attempt, undo)

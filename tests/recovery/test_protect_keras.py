@@ -7,7 +7,7 @@ pytestmark = pytest.mark.tensorflow
 def test_ten_steps_under_a_real_cap_match_the_uncapped_run(cpu):
     program = """
         tf = load("tensorflow")
-        import keras, numpy
+        import keras, multiprocessing, numpy
         layers, random = keras.layers, numpy.random.default_rng(0)
         x = random.integers(1, 50, [610, 12]) * (numpy.arange(12) < random.integers(1, 13, [610, 1]))
         y, weights = random.integers(3, size=[610, 12]), random.random([610, 12]).astype("f")
@@ -24,10 +24,12 @@ def test_ten_steps_under_a_real_cap_match_the_uncapped_run(cpu):
             logs = model.fit(x, y, 123, 2, 0, sample_weight=weights, validation_data=(x, y), shuffle=False).history
             logs = [numpy.log(values) for values in logs.values()]
             return [*model.get_weights(), *logs, model.predict(x, 610, verbose=0), int(model.optimizer.iterations)]
-        for reduction in ("sum_over_batch_size", "mean_with_sample_weight", "sum"):
+        def compare(reduction):
             found, expected = outcome(reduction, True), outcome(reduction, False)
             error = max(float(numpy.abs(a - b).max()) for a, b in zip(found, expected, strict=True))
             tell(error=error, steps=found[-1])
+        with multiprocessing.get_context("fork").Pool(3) as pool:  # most of the time is TensorFlow's wait at a failure
+            pool.map(compare, ["sum_over_batch_size", "mean_with_sample_weight", "sum"])
     """
     result = cpu.run(program, **TENSORFLOW_HOST_CAP)
     assert [(one["error"] < 1e-5, one["steps"]) for one in result.told] == [(True, 10)] * 3, result.told
@@ -51,7 +53,8 @@ def test_xla_loses_no_weights_and_predictions_gather_on_the_host(simulated):
         tell(shape=model.predict(x, batch_size=8000, verbose=0).shape)
     """)
     assert "2 of 2 training steps ran in pieces" in result.stderr
-    assert 3 <= result["copies"] < 3.7
+    # The weights and Adam's two moments, half a copy of data, and the one copy of the gradients that XLA may lose.
+    assert 3 <= result["copies"] < 4.7
     assert not any("lost" in note for note in result["notes"])
     assert ["BatchNormalization" in text for text in result["warnings"]] == [True]
     assert result["shape"] == [240_000, 2048]
