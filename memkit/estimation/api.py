@@ -16,7 +16,17 @@ from memkit.simulator.build import library
 
 _NEAR_MISS = "It ran out, but by less than the CUDA context is presumed to cost, so a real card may just hold it."
 _RECOVERED = "The job ran out of memory, caught the error and went on."
-_FROM_LARGER_CARD = "The need was measured on a card with no limit, where the pool may grow a little beyond it."
+_FROM_LARGER_CARD = "The job was run again on a card with no limit, where the pool may grow beyond what it needs."
+_FROM_SMALLER_CARD = (
+    "The pool keeps blocks that it would give up on a smaller card, so the need comes from a run on one."
+)
+_POOL_IS_SLACK = "The pool is much larger than the tensors, so a smaller card may do: ask for it by name."
+# A pool is slack if it has a GiB more than its tensors and this allowance for fragments.
+_FRAGMENTS_FACTOR = 1.25
+_FRAGMENTS_MIB = 256
+_SLACK_MIB = 1024
+# With less than this part of its tensors, a job has adapted to the smaller card.
+_SAME_JOB_FACTOR = 0.9
 
 
 def estimate(
@@ -66,7 +76,10 @@ def estimate_aloud(
         command=arguments, ranks=gpus, steps=steps and max(steps, FEWEST_STEPS), output=output, on_status=on_status
     )
     outcome = run_on(card, job)
-    return _after_running_out(card, job, outcome) if outcome.ran_out else _from_outcome(card, outcome)
+    if outcome.ran_out:
+        return _after_running_out(card, job, outcome)
+    result = _from_outcome(card, outcome)
+    return result if _RECOVERED in result.notes else _without_slack(card, job, result)
 
 
 def _checked_command(command: Sequence[str | os.PathLike[str]]) -> list[str]:
@@ -112,12 +125,37 @@ def _after_running_out(card: Gpu, job: Job, failed: Outcome) -> Estimate:
     whole = evolve(whole, verdict="does_not_fit", diagnosis=diagnosis)
     if whole.needed_bytes is None:
         return evolve(whole, notes=(f"The whole need is not known. {whole.notes[0]}", *whole.notes[1:]))
-    live_bytes = sum(holder.bytes for holder in whole.holders)
-    is_fragmented = whole.reserved_bytes is not None and live_bytes + card.context_mib * MIB <= whole.total_bytes
-    if is_fragmented:
+    tensors_fit = _tensor_bytes(whole) + card.context_mib * MIB <= whole.total_bytes
+    if whole.reserved_bytes is not None and tensors_fit:
         near = _from_outcome(
             card, run_on(card._replace(name="a slightly larger card", mib=card.mib + card.context_mib), job)
         )
         if near.needed_bytes is not None:
             return evolve(near, verdict="tight", notes=(_NEAR_MISS, *near.notes), diagnosis=diagnosis)
-    return evolve(whole, notes=(_FROM_LARGER_CARD, *whole.notes))
+    return _without_slack(card, job, evolve(whole, notes=(_FROM_LARGER_CARD, *whole.notes)))
+
+
+def _tensor_bytes(result: Estimate) -> int:
+    """Unlike ``allocated_bytes``, this covers the whole run."""
+    return sum(holder.bytes for holder in result.holders)
+
+
+def _without_slack(card: Gpu, job: Job, result: Estimate) -> Estimate:
+    """A pool gives up its spare blocks only when the card is full, so tensors that vary in size can fill any card."""
+    snug_mib = int(_tensor_bytes(result) * _FRAGMENTS_FACTOR) // MIB + _FRAGMENTS_MIB + card.context_mib
+    if result.reserved_bytes is None or (result.needed_bytes or 0) < (snug_mib + _SLACK_MIB) * MIB:
+        return result
+    has_failed = result.verdict == "does_not_fit"
+    if has_failed:
+        snug_mib = max(snug_mib, card.mib + _SLACK_MIB)
+    snug = _from_outcome(card, run_on(card._replace(name="a smaller card", mib=snug_mib), job))
+    is_same_job = _tensor_bytes(snug) >= _SAME_JOB_FACTOR * _tensor_bytes(result) and _RECOVERED not in snug.notes
+    if snug.needed_bytes is None or not is_same_job:
+        return evolve(result, notes=(_POOL_IS_SLACK, *result.notes))
+    return evolve(
+        result,
+        verdict=result.verdict if has_failed else snug.verdict,
+        needed_bytes=snug.needed_bytes,
+        smallest_gpu=snug.smallest_gpu,
+        notes=(_FROM_SMALLER_CARD, *result.notes),
+    )

@@ -26,7 +26,7 @@ class Estimate(Value):
     reserved_bytes: int | None = None
     """The peak of the allocator's pool, counted in the same way."""
     needed_bytes: int | None = None
-    """The most that the whole run took of the card, with the CUDA context."""
+    """The most that a whole run took, with the CUDA context. If the pool had much to spare, it is a smaller card's."""
     where: str | None = None
     """Where in the step the peak falls, such as ``"the backward pass of step 2"``."""
     steps: int = 0

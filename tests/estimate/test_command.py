@@ -48,6 +48,18 @@ def test_a_job_that_does_not_fit_gets_its_whole_need_and_a_diagnosis(host, estim
 
 
 @pytest.mark.torch
+def test_a_pool_that_would_fill_any_card_is_not_taken_for_the_need(estimate):
+    source = """
+        import torch
+        for mib in range(1000, 2001, 20):
+            torch.empty(mib << 20, dtype=torch.uint8, device="cuda")
+    """
+    result = estimate(source, "--gpu", "A100-40GB")
+    assert (result["verdict"], result["smallest_gpu"], result["allocated_bytes"]) == ("fits", "RTX-3060", 2000 * MIB)
+    assert result["needed_bytes"] < 4 * GIB < 37 * GIB < result["reserved_bytes"]
+
+
+@pytest.mark.torch
 def test_with_no_gpu_it_takes_this_machines_card_and_leaves_it_alone(simulated):
     machine = simulated(4000)
     machine.environment |= {"GPUSIM_MAJOR": "7", "GPUSIM_MINOR": "5"}
