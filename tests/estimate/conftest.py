@@ -37,7 +37,8 @@ def dry_run(simulated):
         with new_mailbox() as mailbox:
             card = {"kind": "gpu", "total_bytes": mib * MIB, "free_bytes": (mib - 300) * MIB}
             settings = {"mailbox": mailbox.folder, "card": card, "ranks": ranks, "steps": None}
-            start = f"{before}\nfrom memkit.estimation import agent; agent.start({settings!r}); import runpy\n"
+            start = f"if os.getpgrp() != os.getpid(): os.setsid()\n{before}\n"  # the agent kills its process group
+            start += f"from memkit.estimation import agent; agent.start({settings!r}); import runpy\n"
             result = machine.run(f"{start}runpy.run_path({machine.write(source, 'job.py')!r})", status=None)
             [outcome] = mailbox.read(OUTCOME, Outcome)
         assert result.status in (0, -signal.SIGKILL) or outcome.ran_out, result.stderr[-3000:]

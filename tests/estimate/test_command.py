@@ -1,5 +1,6 @@
 """``memkit estimate`` and ``memkit.estimate``, from the arguments to the verdict."""
 
+import importlib.metadata
 import json
 import sys
 
@@ -30,7 +31,9 @@ def test_the_manuals_example(host):
         *MEMKIT, "estimate", "--gpu", "A100-40GB", "--", sys.executable, ROOT / "docs/examples/estimate_job.py"
     )
     assert "starting the job" in result.stderr
-    assert_shown("estimate.md", result.stdout)
+    assert result.stdout.startswith("Fits on A100-40GB")
+    if importlib.metadata.version("torch").startswith("2.14."):  # other versions have other peaks
+        assert_shown("estimate.md", result.stdout)
 
 
 @pytest.mark.torch

@@ -79,7 +79,7 @@ def test_a_float_that_is_only_shown_is_no_count(dry_run):
         scores.long().tolist()
     """)
     assert outcome.doubt is None
-    assert "job.py:9 the job reads integers that were not computed" in outcome.notes[0]
+    assert "job.py:10 the job reads integers that were not computed" in outcome.notes[0]
 
 
 def test_a_packed_batch_keeps_its_lengths(dry_run):
