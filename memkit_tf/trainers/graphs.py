@@ -33,19 +33,22 @@ class Graphs:
             shapes = str(tf.nest.map_structure(lambda one: getattr(one, "shape", None), arguments))
             if shapes not in exact and len(exact) < _MOST_EXACT_GRAPHS:
                 exact[shapes] = self.of(function).get_concrete_function(*arguments)
-            with _no_constant_folding():
+            with _no_rewriting():
                 return exact.get(shapes, for_any_shape)(*arguments)
 
         return call
 
 
 @contextmanager
-def _no_constant_folding() -> Iterator[None]:
-    """Folding makes a constant of each block of zeros, such as dropout's, which then stays on the card for good."""
+def _no_rewriting() -> Iterator[None]:
+    """Grappler's rewrites leave tensors as large as activations on the card for good.
+
+    It makes a constant of each block of zeros, such as dropout's, and its temporary variables outlive a failure.
+    """
     optimizer = imported("tensorflow").config.optimizer
-    was_on = optimizer.get_experimental_options().get("constant_folding", True)
-    optimizer.set_experimental_options({"constant_folding": False})
+    was_off = optimizer.get_experimental_options().get("disable_meta_optimizer", False)
+    optimizer.set_experimental_options({"disable_meta_optimizer": True})
     try:
         yield
     finally:
-        optimizer.set_experimental_options({"constant_folding": was_on})
+        optimizer.set_experimental_options({"disable_meta_optimizer": was_off})

@@ -8,7 +8,7 @@ first, only batches no larger than one that has fitted run with XLA. That also s
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from memkit.plugins import Piece, StepGuard, imported, replaced
 from memkit_tf import internals, trials
@@ -153,6 +153,12 @@ def _on_host(outputs: Any) -> Any:
         return tf.nest.map_structure(lambda one: one if one is None else tf.identity(one), outputs)
 
 
+class _Summed(NamedTuple):
+    """A step whose gradients wait in the sums."""
+
+    logs: Any
+
+
 class Training(Steps):
     phase, function_name = "train", "train_function"
 
@@ -165,6 +171,7 @@ class Training(Steps):
         self._compiled_update = self._graphs.of(self._update, xla=True)
         self._sums = Sums()
         self._piece = self._graphs.for_pieces(self._add_piece)
+        self._update_from_sums = self._graphs.of(lambda: self._compiled_update(self._sums.take(self._weights)))
         self._steps = 0
         with tf.device(HOST):
             self._updating_step = tf.Variable(0, dtype="int64", trainable=False)
@@ -212,7 +219,7 @@ class Training(Steps):
     def _run_whole(self, batch: Any) -> Any:
         self._steps += 1
         try:
-            return self._whole(batch, self._step_number()), []
+            return self._whole(batch, self._step_number())
         except imported("tensorflow").errors.OpError as error:
             if int(self._updating_step) != self._steps:
                 raise
@@ -221,9 +228,9 @@ class Training(Steps):
     def _run_pieces(
         self, guard: StepGuard, pieces: Sequence[Piece], batches: list[Any], restore: Callable[[], None]
     ) -> Any:
-        with self._sums.of(self._model.trainable_weights):
+        with self._sums.started(self._model.trainable_weights):
             logs = [self._piece(*arguments) for arguments in self._means.arguments(pieces, batches, restore)]
-            return logs[-1], self._sums.read(self._weights)
+        return _Summed(logs[-1])
 
     def _add_piece(self, batch: Any, share: Any, totals: list[Any]) -> Any:
         logs, gradients = self._means.scaled(self._gradients)(batch, share, totals)
@@ -233,7 +240,7 @@ class Training(Steps):
     def _finish(self, result: Any) -> Any:
         if isinstance(result, Exception):
             raise result
-        logs, gradients = result
-        if gradients:
-            self._compiled_update(gradients)
-        return logs
+        if not isinstance(result, _Summed):
+            return result
+        self._update_from_sums()
+        return result.logs

@@ -17,26 +17,34 @@ class Sums:
     def _variable(self, weight: Any) -> Any:
         tf = imported("tensorflow")
         if id(weight) not in self._variables:
-            self._variables[id(weight)] = tf.Variable(0, False, dtype=weight.dtype, shape=tf.TensorShape(None))
+            self._variables[id(weight)] = tf.Variable(
+                tf.zeros(weight.shape, weight.dtype), False, shape=tf.TensorShape(None)
+            )
         return self._variables[id(weight)]
 
     @contextmanager
-    def of(self, weights: Sequence[Any]) -> Iterator[None]:
-        """A context for one step."""
-        for weight in weights:  # a graph cannot make them
-            self._variable(weight)
+    def started(self, weights: Sequence[Any]) -> Iterator[None]:
+        """A context for a step's pieces. The sums are made first, or they would be strewn between the activations."""
         try:
+            for weight in weights:
+                self._variable(weight).assign(imported("tensorflow").zeros(weight.shape, weight.dtype))
             yield
-        finally:
-            for variable in self._variables.values():
-                variable.assign(0)
+        except BaseException:
+            self._clear()
+            raise
 
     def add(self, weights: Sequence[Any], gradients: Sequence[Any], share: Any) -> None:
         for weight, gradient in zip(weights, gradients, strict=True):
             if gradient is not None:
                 self._with_gradients.add(id(weight))
-                total = self._variable(weight)
-                total.assign(gradient * imported("tensorflow").cast(share, gradient.dtype) + total)
+                self._variable(weight).assign_add(gradient * imported("tensorflow").cast(share, gradient.dtype))
 
-    def read(self, weights: Sequence[Any]) -> list[Any]:
-        return [self._variable(one).read_value() if id(one) in self._with_gradients else None for one in weights]
+    def take(self, weights: Sequence[Any]) -> list[Any]:
+        """The sums, which nothing else holds any longer, so that the optimizer can work in their place."""
+        tf = imported("tensorflow")
+        sums = {key: self._variables[key].read_value() for key in self._with_gradients}
+        with tf.control_dependencies(self._clear()):
+            return [tf.ensure_shape(sums[id(one)], one.shape) if id(one) in sums else None for one in weights]
+
+    def _clear(self) -> list[Any]:
+        return [variable.assign(0, read_value=False) for variable in self._variables.values()]
