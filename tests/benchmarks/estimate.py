@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import gpusim
 import psutil
-from benchmarks.timing import import_torch_seconds, judged, machine
+from benchmarks.timing import judged, machine, seconds, with_bytecode
 from rig import MEMKIT, ROOT
 
 # Llama's defaults are those of the 7B model. It is built on the host, as most scripts do.
@@ -20,6 +20,7 @@ SEVEN_BILLION = """
         model(tokens, labels=tokens).loss.backward()
         optimizer.step(), optimizer.zero_grad()
 """
+IMPORTS = "import memkit.estimation.api, torch._dynamo, transformers as t; t.AutoModelForCausalLM, t.LlamaModel"
 SAMPLE_SECONDS = 0.1
 
 
@@ -45,16 +46,18 @@ def estimate(host, gpu, script):
 
 def measure():
     gpusim.library()  # it is built once, at first use
-    torch = import_torch_seconds()
     with machine() as host:
+        host.environment = with_bytecode(host.environment, host.folder)
+        host.command(sys.executable, "-c", IMPORTS)  # what a guarded job compiles is thrown away
+        torch = seconds(sys.executable, "-c", "import torch", repeats=3, environment=host.environment, check=True)
         large = host.write(SEVEN_BILLION)
         for label, gpu, script, verdict in [
             ("a million steps", "A100-40GB", ROOT / "docs/examples/estimate_job.py", "fits"),
             ("a 7B model that fits", "H200", large, "fits"),
             ("a 7B model that does not fit, and so runs twice", "A100-40GB", large, "does_not_fit"),
         ]:
-            answer, seconds, most_bytes = estimate(host, gpu, script)
+            answer, taken, most_bytes = estimate(host, gpu, script)
             assert answer["verdict"] == verdict and answer["steps"] >= 3, answer
-            print(f"     import torch {torch:.2f} s; {label} {seconds:.1f} s")
-            yield judged(f"{label} / import torch", seconds / torch, at_most=10)
+            print(f"     import torch {torch:.2f} s; {label} {taken:.1f} s")
+            yield judged(f"{label} / import torch", taken / torch, at_most=10)
             yield judged("its RAM", most_bytes / 1e9, at_most=2, unit=" GB")
