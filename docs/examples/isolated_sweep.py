@@ -9,7 +9,7 @@ def trial(rows):
     return len(hidden)
 
 
-memkit.limit("2GiB")
+memkit.limit(max_memory="2GiB")
 for rows in (400_000, 100_000):
     try:
         print(f"{trial(rows)} rows fit")

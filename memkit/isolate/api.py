@@ -13,7 +13,7 @@ from typing import Any, ParamSpec, TypeVar
 import cloudpickle
 
 from memkit.isolate.output import passed_on
-from memkit.isolate.parcels import Reply, Request
+from memkit.isolate.parcels import Reply, Request, pickled
 from memkit.limits.api import inheritance
 from memkit.model import MemkitError
 from memkit.plugins._pools import reported_pools
@@ -72,7 +72,7 @@ def isolated(function: Callable[P, R]) -> Callable[P, R]:
 
 def _call(call: Callable[[], object], name: str) -> Any:
     try:
-        request = cloudpickle.dumps(Request(sys.argv, inheritance(), cloudpickle.dumps(call)))
+        request = cloudpickle.dumps(Request(sys.argv, inheritance(), pickled(call)))
     except Exception as problem:
         raise MemkitError(
             f"{name} cannot be sent to another process: it, an argument or a variable that it uses cannot be pickled "

@@ -85,5 +85,6 @@ def _forget_outputs() -> None:
         return
     if shell.displayhook.do_full_cache:
         shell.displayhook.flush()
+        shell.user_ns_hidden.update(dict.fromkeys(("_", "__", "___"), ""))  # which the flush leaves
     if shell.last_execution_result:
         shell.last_execution_result.result = None

@@ -70,11 +70,9 @@ def test_cells_are_named_measured_and_their_outputs_released(cell):
     assert (succeeded, shown.count("GPU 0 is out of memory"), "cell 7, line 2" in shown) == (False, 1, True)
     assert cell("class Shown: pass\nshown = Shown(); shown.tensor = allocate('torch', 2)\nglobals().pop('shown')")[0]
     assert "2.00 GiB  Out " in cell("print(memkit.release())")[1]
-    assert cell("assert memkit.release(outputs=True).freed_bytes == 2 * eighth() and not Out")[0]
+    assert cell("print(memkit.release(outputs=True).freed_bytes / eighth(), Out)") == (True, "2.0 {}\n")
 
 
 def test_an_isolated_function_from_a_cell_prints_into_the_notebook(cell):
-    assert cell("import memkit, sys\nfactor = 3\n@memkit.isolated\ndef f(x):\n    print('inside'); return x * factor")[
-        0
-    ]
+    assert cell("import memkit\nfactor = 3\n@memkit.isolated\ndef f(x):\n    print('inside'); return x * factor")[0]
     assert cell("f(14)") == (True, "inside\n42")

@@ -12,7 +12,7 @@ import os
 import sys
 
 # What memkit's dependencies and theirs install. A test compares this with their metadata.
-LIBRARIES = {"ahocorasick_rs", "attr", "attrs", "cattr", "cattrs", "cloudpickle", "exceptiongroup"}
+LIBRARIES = {"attr", "attrs", "backports", "cattr", "cattrs", "cloudpickle", "exceptiongroup", "hyperscan"}
 LIBRARIES |= {"jinja2", "markdown_it", "markupsafe", "mdurl", "psutil", "pygments", "pynvml", "rich"}
 LIBRARIES |= {"typing_extensions", "webencodings", "wrapt"}
 
