@@ -31,6 +31,8 @@ _STAGES = (
     ("weights", re.compile(r"nn[/\\]modules[/\\]\w+\.py\", line \d+, in __init__")),
 )
 _EXPANDABLE_IS_ON = re.compile(r"expandable_segments:True(?!\s?to\s?avoid)")
+# ComfyUI's dialogue shows the bare words after a node's name.
+_ASYNC_BY_ITSELF = r"would exceed|ran out of|^Allocation on device(?:\n|$)"
 _MIXED_PRECISION = re.compile(r"autocast_mode\.py|grad_scaler\.py|in convert_to_fp32")
 _CHECKPOINTING = re.compile(r"utils[/\\]checkpoint\.py")
 _GENERATION = re.compile(r"generation[/\\_]utils\.py|[/\\]vllm[/\\]|diffusers[/\\]pipelines")
@@ -105,7 +107,7 @@ def _in_context(failure: Failure, excerpt: Excerpt) -> Failure:
 
 def _async_allocator(failure: Failure, excerpt: Excerpt) -> Failure | None:
     if not failure.allocator and not re.search(r"(?:Error:|!!!|Message:)\s?$", excerpt.before[-20:]):
-        return failure if re.search("would exceed|ran out of", excerpt.text[:80]) else None
+        return failure if re.search(_ASYNC_BY_ITSELF, excerpt.text[:80]) else None
     capped = failure.allocator is not None and failure.allocator.limit_bytes is not None
     failure = with_allocator(failure, name="cudaMallocAsync", limit_kind="pool" if capped else None)
     return _in_context(failure, excerpt)
@@ -235,7 +237,7 @@ FORMATS = (
         keywords="OutOfMemory",
         pattern=r"""
             Caught OutOfMemoryError in (?:replica \d+ on device {index})?
-            |torch\.(?:cuda\.)?OutOfMemoryError(?=:)
+            |torch\.(?:cuda\.)?OutOfMemoryError(?=:)|(?m:(?:^|(?<=:\s))torch\.(?:cuda\.)?OutOfMemoryError$)
         """,
         role="detail",
         facts=evolve(_DEVICE, device=None),

@@ -5,7 +5,7 @@ from typing import Literal
 
 from attrs import evolve
 
-from memkit.builtin._programs import ON_A_GPU, Account, Program, stated
+from memkit.builtin._programs import ON_A_GPU, Account, Program, stated, was_read_by
 from memkit.model import Device, Failure, Remedy, format_size
 from memkit.plugins import Case, Excerpt, Format, with_allocator
 
@@ -141,6 +141,20 @@ class LlamaCppBackend(Program):
             facts=_GPU,
         ),
         Format(
+            name="lm-studio-guardrail",
+            versions="LM Studio, which refuses a model that it expects not to fit",
+            sample="Model loading was stopped due to insufficient system resources. This model requires approximately "
+            "22.00 GB of memory",
+            keywords=["loading was stopped", "overload your system", "enough resources to"],
+            pattern=r"""
+                loading was stopped due to insufficient system resources
+                |requires approximately {requested} of memory, and continuing to load it would likely overload
+                |[Nn]ot enough resources to (?:load the|run) model with the current settings
+            """,
+            details=r"requires approximately {requested}",
+            facts=Failure(memory="host", certain=False),  # its estimate is often too high
+        ),
+        Format(
             name="ggml-pinned",
             role="warning",
             versions="llama.cpp and Ollama, which go on with ordinary RAM",
@@ -154,6 +168,9 @@ class LlamaCppBackend(Program):
     )
 
     def account(self, case: Case) -> Account | None:
+        if was_read_by(case, "lm-studio-"):
+            context = Remedy("context_length", "Lower the context length in the model's settings.")
+            return Account([SMALLER_WEIGHTS, context], "load", "weights", "LM Studio expects the model not to fit")
         if not is_ggmls(case) or is_ollamas(case):
             return None
         context = Remedy("context_length", "Allow a shorter context.", f"--ctx-size {shorter_context(case)}")

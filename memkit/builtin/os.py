@@ -77,7 +77,7 @@ class OsBackend:
             pattern=r"""
                 std::bad_alloc|(?<=:\s)bad allocation|memory allocation of {requested} failed
                 |(?:C error|LLVM ERROR): out of memory|(?:m|re)alloc of size {requested} failed
-                |Insufficient memory\) Failed to allocate {requested}
+                |Insufficient memory(?:\)|\s\() Failed to allocate {requested}
             """,
             facts=_HOST,
             refine=_unless_about_a_device,
@@ -86,8 +86,11 @@ class OsBackend:
             name="windows-commit",
             versions="Windows, in any language",
             sample="OSError: [WinError 1455] The paging file is too small for this operation to complete",
-            keywords=["rror 1455", "paging file", "页面文件", "memory resources"],
-            pattern=r"WinError 1455|os error 1455|paging file is too small|页面文件太小|Not enough memory resources",
+            keywords=["rror 1455", "paging file", "页面文件", "memory resources", "enough storage is"],
+            pattern=r"""
+                WinError 1455|os error 1455|paging file is too small|页面文件太小|Not enough memory resources
+                |Not enough storage is available to (?:complete this operation|process this command)
+            """,
             facts=_KILLED,
         ),
         Format(
@@ -101,6 +104,16 @@ class OsBackend:
             details=r"memory: usage \d+kB, limit (?P<kibibytes>\d{1,13})kB",
             facts=_KILLED,
             refine=_kernel,
+        ),
+        Format(
+            name="oom-daemon",
+            versions="systemd-oomd and earlyoom",
+            sample="systemd-oomd[700]: Killed /user.slice/train.scope due to memory pressure",
+            keywords=["systemd-oomd", "earlyoom"],
+            pattern=r"""
+                systemd-oomd(?:\[\d{1,9}\]:)? [Kk]illed|earlyoom\[\d{1,9}\]: sending SIG(?:TERM|KILL) to process
+            """,
+            facts=_KILLED,
         ),
         Format(
             name="ray-object-store",
@@ -131,6 +144,8 @@ class OsBackend:
                 "Killed",
                 "SIGKILL",
                 "code: -9",
+                "code -9",
+                "signal 9",
                 "code = -9",
                 "code 137",
                 "status 137",
@@ -144,7 +159,9 @@ class OsBackend:
                 (?m:^Killed(?:: 9)?$)|line \d+: \d+ Killed|\](?:\+|\s\d+) Killed|(?m:\] Killed$)
                 |(?:zsh|signal): killed|\]\s(?:\+\s)?\d+ killed
                 |exit code : -9(?!\d)|SIGKILL\(-9\)|已[杀殺]死
-                |return code = -9(?!\d)|with signal SIGKILL|<Signals\.SIGKILL: 9>|Signal 9 \(SIGKILL\)
+                |(?:return|exit(?:ed with)?) code (?:= )?-9(?!\d)
+                |(?:terminated|killed|exited) (?:by|on|with) signal 9(?!\d)
+                |was sent SIGKILL|with signal SIGKILL|<Signals\.SIGKILL: 9>|Signal 9 \(SIGKILL\)
                 |exit(?:ed with)? (?:code|status) \(?137(?!\d)|Negsignal\.SIGKILL|Killed signal terminated program
             """,
             facts=evolve(_HOST, certain=False),

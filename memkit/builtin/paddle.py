@@ -31,6 +31,14 @@ class PaddleBackend:
             facts=evolve(ON_A_GPU, framework="paddle"),
             refine=_with_the_cards_size,
         ),
+        Format(
+            name="paddle-cpu",
+            versions="PaddlePaddle 2.0 and later",
+            sample="ResourceExhaustedError: Fail to alloc memory of 4294967296 size, error code is 12.",
+            keywords="to alloc memory of",
+            pattern=r"Fail to alloc memory of {requested} size",
+            facts=Failure(framework="paddle", memory="host"),
+        ),
     )
 
 

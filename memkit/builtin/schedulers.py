@@ -19,6 +19,7 @@ _ASKING = {
     "sge-memory-limit": ("Ask Grid Engine for more with -l h_vmem, which counts for each slot.", None),
     "container-oom": ("Raise the container's limit (resources.limits.memory, --memory).", "memory: {}Gi"),
     "dask-worker": ("Give each Dask worker more with --memory-limit, or use smaller partitions.", None),
+    "hosted-app": ("Give the service more RAM in its host's settings, or let it serve fewer requests at once.", None),
     "cloud-job": ("Choose a machine type with more RAM. A larger GPU does not help.", None),
 }
 
@@ -133,6 +134,18 @@ class SchedulersBackend:
             keywords=["ran out-of-memory", "type with more memory", "Replicas low on"],
             pattern=r"""
                 replica [\w\s-]{1,40}? ran out-of-memory|use an instance type with more memory|Replicas low on memory
+            """,
+            facts=_KILLED,
+        ),
+        Format(
+            name="hosted-app",
+            versions="Cloud Run, Lambda, Heroku and Streamlit",
+            sample="Memory limit of 512 MiB exceeded with 530 MiB used.",
+            keywords=["exceeded with", "Runtime.OutOfMemory", "Error R15", "using too much memory"],
+            pattern=r"""
+                Memory limit of {limit} exceeded with {peak} used
+                |(?:Memory Size: {limit} Max Memory Used: {peak}[^\n]{0,100}?)?Runtime\.OutOfMemory
+                |Error R15 \(Memory quota|over its resource limits[\s\S]{0,40}?using too much memory
             """,
             facts=_KILLED,
         ),

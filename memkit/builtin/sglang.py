@@ -77,6 +77,14 @@ class SglangBackend(Program):
             facts=_GPU,
         ),
         Format(
+            name="sglang-request-slots",
+            versions="SGLang",
+            sample="RuntimeError: alloc_req_slots runs out of memory. Please set a smaller number",
+            keywords="slots runs out",
+            pattern=r"alloc_req_slots runs out of memory",
+            facts=_GPU,
+        ),
+        Format(
             name="sglang-retraction",
             role="warning",
             versions="SGLang",
@@ -97,6 +105,8 @@ class SglangBackend(Program):
         if was_read_by(case, "sglang-full-pool"):
             remedies = [_fewer_requests(case), _smaller_prefill(case), *_larger_share(case)]
             return Account(remedies, "generate", "kv_cache", "the running requests have filled the KV cache")
+        if was_read_by(case, "sglang-request-slots"):
+            return Account([_fewer_requests(case)], "generate")
         if case.trace.find(r":(?:load_model|create_weights|load_weights):"):
             return Account([_more_cards(case)], "load", "weights", "the model's weights do not fit")
         if case.trace.find(r"graph_runner\.py:(?:capture|__init__)"):

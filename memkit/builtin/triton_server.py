@@ -6,6 +6,13 @@ from memkit.builtin._programs import ON_A_GPU, Account, Program, was_read_by
 from memkit.model import Allocator, Failure, Remedy
 from memkit.plugins import Case, Format
 
+_FOR_A_SHORT_CACHE = (
+    Remedy(
+        "larger_cache_share", "Raise kv_cache_free_gpu_mem_fraction, and max_tokens_in_paged_kv_cache if it is set."
+    ),
+    Remedy("context_length", "Build the engine for shorter sequences."),
+)
+
 
 class TritonServerBackend(Program):
     name = "triton-server"
@@ -29,9 +36,19 @@ class TritonServerBackend(Program):
             pattern=r"allocate CUDA memory with byte size {requested} on GPU {index}: CNMEM_STATUS_OUT_OF_MEMORY",
             facts=evolve(ON_A_GPU, allocator=Allocator(limit_kind="pool")),
         ),
+        Format(
+            name="tensorrt-llm-cache",
+            versions="TensorRT-LLM, under Triton or by itself",
+            sample="maxTokensInPagedKvCache (128) must be large enough to process at least 1 sequence",
+            keywords="maxTokensInPagedKvCache",
+            pattern=r"maxTokensInPagedKvCache(?: \(\d{1,12}\))? must be large enough",
+            facts=ON_A_GPU,
+        ),
     )
 
     def account(self, case: Case) -> Account | None:
+        if was_read_by(case, "tensorrt-llm-"):
+            return Account(_FOR_A_SHORT_CACHE, "load", "kv_cache", "the KV cache has no room for one whole sequence")
         if not was_read_by(case, "triton-"):
             return None
         if not (device := case.failure.device):

@@ -80,6 +80,7 @@ class XlaBackend:
             """,
             details=[
                 r"There are {free} free",
+                r"HBM capacity {total}",
                 r"region of free memory is {largest_free}|and {largest_free} reservable",
             ],
             facts=_TPU,

@@ -153,7 +153,9 @@ def _cap_evidence(cap: int, figures: Figures) -> Iterator[str]:
 
 
 def _contradiction(figures: Figures) -> MatchedCause | None:
-    if figures.request is None or figures.free is None or figures.held is None:
+    if figures.request is None or figures.free is None:
+        return None
+    if figures.held is None and not _is_plainly_free(figures.request, figures.free, figures):
         return None
     if figures.failure.outside_allocator or figures.free < figures.request + GROWTH_ALLOWANCE:
         return None
@@ -165,6 +167,11 @@ def _contradiction(figures: Figures) -> MatchedCause | None:
     )
     reason = f"{size(figures.request)} was refused although {size(figures.free)} is free"
     return MatchedCause("unknown", False, reason, (evidence,))
+
+
+def _is_plainly_free(request: int, free: int, figures: Figures) -> bool:
+    """With no pool's figures, what is free may be out of date or in pieces, and the request one of several."""
+    return free > 2 * request and not figures.failure.processes and figures.pool.largest_free_bytes is None
 
 
 class _Slack(NamedTuple):

@@ -33,6 +33,8 @@ def execute(options: argparse.Namespace) -> int:
             _read_standard_input(job, to_the_end=options.all)
         elif os.path.isdir(name):
             unread += _read_folder(job, name)
+        elif " " in name and not os.path.lexists(name):
+            raise MemkitError(f"there is no file {name[:200]!r}. To paste a message, run memkit diagnose by itself.")
         else:
             _read_file(job, name)
     for problem in unread:

@@ -4,10 +4,11 @@ import os
 from collections.abc import Callable
 from pathlib import PurePath
 
-# Code and prose speak of failures without having them, and data and weights take long to read.
+# Code, settings and prose speak of failures without having them, and data and weights take long to read.
 _CODE = ".py .pyc .pyi .pyx .c .cc .cpp .h .hpp .cu .cuh .rs .go .java .js .ts .sh .bat .ps1 .sbatch .md .rst .so .dll"
 _DATA = ".pt .pth .ckpt .safetensors .gguf .onnx .h5 .keras .pb .npy .npz .pkl .parquet .arrow .bin .png .jpg .mp4"
-_NOT_LOGS = frozenset(f"{_CODE} {_DATA}".split())
+_SETTINGS = ".toml .ini .cfg .conf .po .sql .diff .patch"
+_NOT_LOGS = frozenset(f"{_CODE} {_SETTINGS} {_DATA}".split())
 _NOT_THE_JOBS = frozenset({".git", "__pycache__", "site-packages", "node_modules"})
 
 

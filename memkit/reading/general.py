@@ -12,9 +12,9 @@ from memkit.reading.passages import Spot
 
 _JOIN = r"[\s_-]?"
 _KIND = rf"""(?:(?:
-    device|host|[cgtnx]pu|cuda|video|graphics|shared|system|physical|virtual|direct|heap|pinned|free|available
+    device|host|[cgtnx]pu|cuda|video|graphics?|shared|system|physical|virtual|direct|heap|pinned|free|available
     |dedicated|main|contiguous|total|the|its|your
-){_JOIN}){{0,3}}"""
+){_JOIN}(?:(?:and|or)\s)?){{0,3}}"""
 _MEMORY = r"(?:memory|mem(?![a-z])|v?ram(?![a-z])|hbm)"
 # The words inside a phrase. With a "may" among them it is a caution.
 _WORDS = r"(?:(?!\S{0,30}\b(?:may|might|would|should)\s)[\w'.%()-]{1,30}\s){0,5}"
@@ -34,6 +34,9 @@ _FAILED = rf"""
     |{_MEMORY}[^\n]{{0,40}}?(?:could |can)not be allocated
     |(?:tried|attempted) to allocate (?={_SIZE})
     |tried to (?:allocate|use) more {_KIND}{_MEMORY}
+    |(?:used|using|consumed|consuming) too much {_KIND}{_MEMORY}(?=[^\n]{{0,40}}?(?:killed|terminated|stopped))
+    |(?:killed|terminated|stopped|evicted) {_WORDS}(?:due to|because of|for) (?:using )?(?:high|low|excessive|too much)?
+    \s?{_KIND}{_MEMORY}(?= (?:pressure|limit|usage|issue|shortage)|\.?(?:\n|$))
     |无法分配[^\n]{{0,30}}?[内显]存|[内显]存分配失败
 """
 # These are as common in advice as in errors.
@@ -54,7 +57,7 @@ _EXHAUSTED = rf"""
     |(?:not|n't|too (?:large|big) to) fit (?:in|into|on) {_KIND}(?:{_MEMORY}|gpu)|too (?:large|big) for {_KIND}{_MEMORY}
     |(?:trying|attempting) to allocate (?={_SIZE})
     |(?<![a-z])oom(?:{_JOIN}kill(?:ed|er)?)?(?![\w-])|(?<![a-z])MemoryError|bad[_\s]alloc(?:ation)?|\benomem\b
-    |[内显]存(?:不足|溢出|耗尽)|記憶體不足|メモリ不足|メモリが(?:足り|不足)|메모리가? 부족
+    |[内显]存(?:不足|不够|溢出|耗尽)|記憶體不足|メモリ不足|メモリが(?:足り|不足)|메모리가? 부족
     |(?:недостаточно|не хватает) памяти
     |nicht gen(?:ug|ügend) \w{{0,8}}speicher|m[eéó]+m[oó]i?r[ei]a? insuff?i[sc]\w{{3,5}}
 """
@@ -81,8 +84,8 @@ GENERAL = Format(
             "oomkill",
         ),
         *("no memory", "no gpu mem", "memory fail", "memoryfail", "exceeds max", "exceeded max"),
-        *("enomem", "memory quota"),
-        *("存不足", "存溢出", "无法分配", "メモリ不足", "메모리 부족"),
+        *("enomem", "memory quota", "too much mem", "due to mem", "memory pressure"),
+        *("存不足", "存不够", "存溢出", "无法分配", "メモリ不足", "메모리 부족"),
     ),
     sample="FooError: not enough GPU memory: wanted 3 GiB, 1 GiB free",
 )
@@ -95,8 +98,11 @@ _IS_AN_ERROR = r"""(?i)
 _ENDS_THE_JOB = r"(?i)abort|exiting|exited|killed|terminat|fatal|crash|giving up|restarting|\bfailed"
 _IS_A_WARNING = r"(?i)warn|\b(?:info|debug|note|notice)\b|(?:^|\s|\[)[IW](?:\d{4}\b|\s|\])"
 _GOES_ON = r"(?i)retry|skipping|continuing|ignor|not\sa\sfailure|fall(?:ing|s)?\s?back|reducing|disabling|instead"
+_A_GUESS = r"(?i)\b(?:may|might|maybe|perhaps|possibl[ey]|probabl[ey]|likely)\b[^.!:]{0,40}$"
 # What may stand around a phrase that is a message by itself, as in "sort: out of memory while merging".
 _OPENS_A_CLAUSE = r"(?i)(?:^|[:\]\"(]|\s-)\s?(?:(?:there\sis|[cgtnx]pu|cuda|hip|device|host|system)\s)?$"
+_IS_REPORTED = r"""(?i)\b(?:says|said|saying|prompts|displays|tells\sme|telling\sme)(?:\sthat|:)?\s["']?$"""
+_AN_ERROR_CODE = r"(?:E|ERR(?:OR)?|[A-Z]{2,12}_ERROR)_"
 _CLOSES_A_CLAUSE = r"""(?i)
     (?:\s?error)?(?:$|[.!:;,)"。]|\s?\(|\s(?:while|when|in|on|at|for|to|during|\w+ing|available|left)\b)
 """
@@ -118,19 +124,28 @@ def verdict(phrase: re.Match[str], spot: Spot, stated: Failure) -> Literal["fail
         return None
     if raised_as(spot) or re.match(r"(?!except\b).*(?:Error|Exception):$", spot.previous):
         return "failure"
-    if spot.line.commented and not (stated.requested_bytes and compiled(_IS_AN_ERROR).search(spot.lead)):
+    if spot.line.commented and not (stated.requested_bytes and compiled(_IS_AN_ERROR).search(spot.lead + spot.text)):
         return None
     if compiled(_GOES_ON).search(spot.lead + spot.rest):
         return "warning"
     lead = f"{spot.line.level} {spot.lead}"
     if compiled(_IS_AN_ERROR).search(lead) or compiled(_ENDS_THE_JOB).search(spot.rest):
         return "failure"
+    if compiled(_IS_REPORTED).search(lead):
+        return "failure"
     if not (phrase["failed"] or _is_a_clause(spot) or _shows_a_shortfall(stated) or _passes_a_limit(spot, stated)):
         return None
     return "warning" if compiled(_IS_A_WARNING).search(lead) else "failure"
 
 
+def is_a_guess(spot: Spot) -> bool:
+    """Whether the program only suspects that memory ran out."""
+    return compiled(_A_GUESS).search(spot.lead) is not None
+
+
 def _is_a_clause(spot: Spot) -> bool:
+    if compiled(_AN_ERROR_CODE).fullmatch(spot.lead) and not spot.rest:
+        return True
     if len(spot.text.split()) == 1 and spot.lead:
         return False  # a name in a list or a table
     if not spot.lead and continues_a_sentence(spot):

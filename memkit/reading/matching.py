@@ -14,7 +14,7 @@ from memkit.plugins._registry import capable, expect, guarded
 from memkit.reading import general
 from memkit.reading.blocks import BEFORE, Keywords, blocks
 from memkit.reading.cleaning import Line
-from memkit.reading.mentions import is_mention, raised_as
+from memkit.reading.mentions import ends_a_cut_off_traceback, is_mention, raised_as
 from memkit.reading.passages import Passage, Spot, passages
 from memkit.reading.stated_facts import with_stated_facts
 
@@ -116,7 +116,8 @@ class _Reader:
             spot = self._passage.spot(*phrase.span())
             if spot.line.number in self._taken:
                 continue
-            bare = Failure(message=spot.lead + spot.text + spot.rest, format=general.GENERAL.name)
+            line = spot.lead + spot.text + spot.rest
+            bare = Failure(message=line, format=general.GENERAL.name, certain=not general.is_a_guess(spot))
             failure = self._with_stated_facts(bare, spot, phrase.start())
             verdict = general.verdict(phrase, spot, failure)
             is_an_echo = verdict == "warning" and spot.line.number - 1 in self._taken
@@ -153,7 +154,8 @@ class _Reader:
         quoted = spot.text[:_MESSAGE_KEPT].replace("\n", " ").strip()
         stated = with_fields(form.facts, match.fields, quoted, form.name)
         is_error = form.role == "error"
-        if form.role in FAILURE_ROLES and is_mention(spot, has_figures=_has_figures(stated), is_error=is_error):
+        is_quoted = form.role in FAILURE_ROLES and is_mention(spot, has_figures=_has_figures(stated), is_error=is_error)
+        if is_quoted and not ends_a_cut_off_traceback(spot, self._text[match.end : match.end + _MESSAGE_SPAN]):
             return None
         stated = evolve(stated, framework=stated.framework or self._signed_by(match))
         failure = expect(form.refine(stated, excerpt), Failure | None) if form.refine else stated

@@ -23,11 +23,11 @@ _TEST_RESULT = r"""
     \b(?:PASSED|XFAIL|XPASS|SKIPPED)\b|\.\.\.\s?ok$|^ok\s\d|---\sPASS|===\sRUN|^\[\s?(?:OK|RUN)\s?\]|^[✓✔√]|DID\sNOT\sRAISE
 """
 _IN_A_FRAME = r'File\s?"[^"]*$|,\sin\s\S*$'
-_IN_A_NAME = r"(?:[a-z\d]_|(?<![A-Za-z])[Tt]est\w*|--[\w-]*)$"
+_IN_A_NAME = r"(?:[a-z\d]_|(?<![A-Za-z])[Tt]est\w*|--[\w-]*|-XX:\S*)$"
 _NAME_GOES_ON = r"_[a-z]|[\w-]*(?:/\w|\.(?:py|log|txt|md|html|json|ya?ml)\b)"
 _LABELS = r"\w\{[^{}]*=~?\"[^{}]*$"
 _COUNTS_SOME = r"[^{}]*\}\s?0*[1-9]"
-_DENIAL = r"(?i)\w*[\"']?(?:\sevents?|\scount)?\s?[:=]\s?(?:false|no|none|0)(?![\w.]|\s\w)"
+_DENIAL = r"(?i)\w*[\"']?(?:\sevents?|\scount)?\s?[:=]\s?(?:false|no|none|0)(?![\w.]|\s\w)|\w*,\s?0$"
 _FAILED_CHECK = r"cannot\simport\sname|AssertionError:\s(?:assert|['\"])|(?:Value|Lookup|Index)Error:.*['\"]$"
 
 # What tracebacks, editors, diffs and notebook files put before a line of code.
@@ -46,25 +46,38 @@ _STATEMENT = (
 )
 _CALL = _GUTTER + r"(?:[\w.:]+[.:])?(?:[a-z_]\w*!?|[A-Z_]+)\("
 _STRING = r"""\(?[rfb]?["'](?![^"']*["']\s?:)"""
+_STRING_IN_A_DIFF = r"""[-+]\s[rfb]?["']"""
+_FRAME_ABOVE = r'\.py",\sline\s\d{1,7},\sin\s\S+$'
+_RAISES_A_LITERAL = r"""raise\s[\w.]+\(f?["'][^"']*$"""
+# A command's quoted argument, at a prompt or in a shell's history.
+_COMMAND = r"""
+    (?:\S*\$\s|\d{1,6}\s|:\s\d{1,12}:\d;)?(?:git\s(?:commit|log|grep)|gh|rg|awk|sed|printf|findstr|Select-String)\s.*["']
+"""
+# A setting that names failures in order to look for them, a translation, or a docstring's field.
+_SETTING = r"""
+    (?:-\s)?["']?(?:[\w.]*[_.-])?(?:patterns?|regexp?|keywords?|retry[_-]on|alert|expr)["']?\s?[:=]|msg(?:id|str)\s"
+    |[:@](?:raises?|throws)\s
+"""
+_TEMPLATE = r"\{\{\s?[$.]"
 
 _CONDITION = r"""(?i)
     (?:^|[.!?]\s)\W*(?:if|in\scase|unless|when\s(?:you|an?)|to\s(?:avoid|fix|prevent)|tip|hint|how\s(?:to|do))\b
 """
-_CHANGE_NOTE = r"(?i)\W*(?:fix(?:e[ds])?|resolve[ds]|closes)\b"
+_CHANGE_NOTE = r"(?i)\W*(?:fix(?:e[ds])?|resolve[ds]|closes|faq|todo|docs(?=[:(]))\b"
 _HEDGE = r"""(?i)\b(?:
     if|unless|whether|in\scase|avoid\w*|prevent\w*|risks?|without|against|instead\sof|rather\sthan|otherwise|such\sas|e\.g
     |(?:may|might|can|could|would|will|should|to)\s(?:\w+\s){0,2}
     (?:be|cause|lead|result|run|get|go|hit|see|raise|throw|trigger|fail|end|encounter|experience|face|have|crash)
     |when\s(?:you|we|an?|the|it|there)
     |handl(?:e|es|ing)|catch(?:es|ing)?|fix|solve|simulat\w+|(?:check|watch|test|monitor)\w*\sfor|retry\w*\son
-    |contain(?:s|ing)|mentions|(?:look|search|scan|grep)\w*\sfor
+    |(?:warn|alert|notify|raise|report)\swhen|contain(?:s|ing)|mentions|(?:look|search|scan|grep)\w*\sfor
     )\b(?:[^.!?:]|\.(?!\s)){0,80}$
     |\b(?:no|never|zero|possible|potential|(?:is|was|are|were|has|have)\s?n[o']t|not(?=\san?\s))\s(?:an?\s|any\s|been\s)?$
 """
 _GENERAL_TRUTH = r"(?i)\b(?:causes|leads\sto|results\sin|raises|throws|reduces|fixes)\b[^.!?:]{0,80}$"
 _DEFINITION = r"""(?i)
     [\w'"]*\s(?:errors?\s|exceptions?\s)?(?:means|indicates|are|can|may|(?:is|gets)\s(?:raised|thrown|an?\s)|happens|occurs\s)
-    |:?\s(?:if|raised\s(?:if|when))\s|[^.!:]*\?$
+    |:?\s(?:if|raised\s(?:if|when))\s|[^.!:]*\?$|\?\s
 """
 # A line that ends so is wrapped prose, and its sentence goes on in the next.
 _UNFINISHED = r"""
@@ -83,7 +96,13 @@ def is_mention(spot: Spot, *, has_figures: bool = False, is_error: bool = True) 
         return False
     if _is_part_of_a_name(spot) or _is_quoted_by_another_error(spot) or _is_code(spot) or _counts_none(spot):
         return True
-    return is_error and _is_advice(spot)
+    return _is_a_setting(spot) or (is_error and (_is_a_heading(spot) or _is_advice(spot)))
+
+
+def ends_a_cut_off_traceback(spot: Spot, below: str) -> bool:
+    """Whether a traceback quotes the ``raise`` of these words, and breaks off before its error."""
+    is_raised = _finds(_FRAME_ABOVE, spot.previous) and _starts(_RAISES_A_LITERAL, spot.lead)
+    return is_raised and not _finds(_EXCEPTION, below)
 
 
 def raised_as(spot: Spot) -> str | None:
@@ -126,11 +145,24 @@ def _is_code(spot: Spot) -> bool:
     line, exception = spot.lead + spot.text + spot.rest, raised_as(spot)
     if _starts(_STRING, line) and (spot.line.indent > 1 or line.endswith(",")):
         return exception is None  # with one, it is a traceback in a notebook's file
+    if _starts(_STRING_IN_A_DIFF, line) and exception is None:
+        return True
+    if _starts(_COMMAND, spot.lead):
+        return True
     is_inside_a_call = _starts(_CALL, line) and spot.lead.count("(") > spot.lead.count(")")
     if not (is_inside_a_call or _starts(_STATEMENT, line)):
         return False
     # A traceback that lost its line breaks has the error after the code.
     return exception is None or not re.search(rf"\)\s?{re.escape(exception)}|\(\s{re.escape(exception)}", line)
+
+
+def _is_a_setting(spot: Spot) -> bool:
+    is_an_item = spot.line.indent > 0 and spot.lead == "- " and not spot.rest  # of a list in YAML
+    return is_an_item or _starts(_SETTING, spot.lead) or _finds(_TEMPLATE, spot.lead + spot.rest)
+
+
+def _is_a_heading(spot: Spot) -> bool:
+    return spot.line.commented and not (spot.lead or spot.rest or raised_as(spot))
 
 
 def _is_advice(spot: Spot) -> bool:

@@ -15,8 +15,8 @@ _QUANTITY = r"""(?i)
 # The words that give a size its role.
 _ROLES = r"""(?i)
     (?P<allocated>(?<!to\s)(?<!be\s)allocated|已分配|已经分配)
-    |(?P<requested>alloc(?!ator|ations)|request|requir|need|want|asked|to\s(?:reserve|m?map|commit)|分配|需要|申请|割り当て|выделить)
-    |(?P<free>free|have:|avail|remain|left|only|可用|空闲|剩余|空き|свободно)
+    |(?P<requested>alloc(?!ator|ations)|request(?!.?id)|requir|need|want|asked|to\s(?:reserve|m?map|commit)|分配|需要|申请|割り当て|выделить)
+    |(?P<free>free|have:|(?:,|but)\shave\s$|avail|remain|left|only|可用|空闲|剩余|空き|свободно)
     |(?P<total>total|capacity|总容量|总计)
     |(?P<reserved>reserved|保留)
     |(?P<limit>limit|max(?:imum)?\b|allowed|budget|quota|(?:larger|greater)\sthan|上限)
@@ -41,7 +41,7 @@ _MEMORIES = r"""(?i)
     (?P<pinned>pinned|page-locked|(?:cuda|hip|cuMem)(?:HostAlloc|MallocHost|HostMalloc))
     |(?P<shared>/dev/shm|\bshm\b|shared\smemory)
     |(?P<device>gpu|cuda|cuMem|vram|\bhip|rocm|vulkan|\bvk|metal|\bmps\b|hbm|\b[tnx]pu|opencl|\bcl_|directml|d3d|tensorrt
-    |\brmm\b|dev(?:ice)?[\s_]?mem|[io]n\sdevice|device\W{1,2}(?:id|\d)|\bdml|video\smem|graphics|显存)
+    |\[trt\]|\brmm\b|dev(?:ice)?[\s_]?mem|[io]n\sdevice|device\W{1,2}(?:id|\d)|\bdml|video\smem|graphics|graphic\smem|显存)
     |(?P<host>host[\s_]?(?:mem|alloc)|on\s(?:the\s)?host|(?:system|physical|virtual|main)\smem|\bram\b|\bcpu|heap|java|jvm
     |(?<![a-z])(?:[mc]|re)alloc\b|mmap|\bfork|cgroup|container|enomem|errno\W{1,2}12|os\serror\s12|vector\sof\ssize|runtime:\s|kill
     |cannot\sallocate\smemory\b(?!\s\w)|bad[_\s]alloc|(?<![a-z])MemoryError)
@@ -128,7 +128,8 @@ def _role(before: str, after: str) -> str | None:
 def _memory(text: str) -> str | None:
     """The most particular kind that is named: a GPU's driver speaks of the host's pinned memory too."""
     named = {word.lastgroup for word in compiled(_MEMORIES).finditer(text)}
-    if re.search(r"(?i)(?:host|system|cpu)[\s_]?mem", text.partition("\n")[0]):
+    first = text.partition("\n")[0]
+    if re.search(r"(?i)(?:host|system|cpu)[\s_]?mem", first) and not re.search(r"(?i)(?:gpu|device) and ", first):
         named.discard("device")
     return next((kind for kind in ("pinned", "shared", "device", "host") if kind in named), None)
 

@@ -151,6 +151,20 @@ def test_vllms_keywords_are_also_given_as_data():
             2 * GIB,
             "smaller_batch",
         ),
+        ("ResourceExhaustedError: Fail to alloc memory of 4294967296 size.", "host", 4 * GIB, "less_host_data"),
+        ("OpenCV Error: Insufficient memory (Failed to allocate 1048576 bytes)", "host", MIB, "less_host_data"),
+        ("RuntimeError: alloc_req_slots runs out of memory.", "device", None, "fewer_requests"),
+        ("maxTokensInPagedKvCache (64) must be large enough to process", "device", None, "larger_cache_share"),
+        ("ValueError: You are trying to offload the whole model to the disk.", "host", None, "smaller_model"),
+        (
+            "Model loading was stopped due to insufficient system resources. It requires approximately 9.00 GB",
+            "host",
+            9 * GIB,
+            "smaller_weights",
+        ),
+        ("systemd-oomd[7]: Killed /user.slice/train.scope", "host", None, "less_host_data"),
+        ("earlyoom[7]: sending SIGTERM to process 42", "host", None, "less_host_data"),
+        ("Error R15 (Memory quota vastly exceeded)", "host", None, "job_memory"),
         ("[malloc_or_wait] Unable to allocate 4294967296 bytes.", "device", 4 * GIB, "smaller_arrays"),
         (
             "Unable to initialize shared memory key 'a' to requested size (1048576 bytes)",
@@ -175,12 +189,34 @@ def test_what_a_program_states_is_read(text, memory, requested, first):
         ("=>> PBS: job killed: mem 4200000kb exceeded limit 4194304kb", "#PBS -l mem=8gb"),
         ("=>> PBS: job killed: vmem 4300800000 exceeded limit 4294967296", "#PBS -l mem=8gb"),
         ('exceeds job hard limit "h_vmem" of queue "q" (4300800000.00000 > limit:4294967296.00000)', None),
+        ("Memory limit of 4096 MiB exceeded with 4100 MiB used.", None),
+        ("Memory Size: 4096 MB Max Memory Used: 4096 MB Status: error Error Type: Runtime.OutOfMemory", None),
     ],
 )
 def test_a_schedulers_kill_gives_its_limit(text, code):
     diagnosis = memkit.diagnose(text)
     assert (diagnosis.failure.allocator.limit_bytes, diagnosis.cause) == (4 * GIB, "host_memory")
     assert (diagnosis.remedies[0].id, diagnosis.remedies[0].code) == ("job_memory", code)
+
+
+@pytest.mark.parametrize(
+    "text", ["Task exited with return code -9", "Command terminated by signal 9", "Worker (pid:7) was sent SIGKILL!"]
+)
+def test_a_kill_in_any_launchers_words_is_a_symptom(text):
+    failure = memkit.diagnose(text).failure
+    assert (failure.format, failure.certain) == ("sigkill", False)
+    assert memkit.diagnose(text.replace("9", "95").replace("KILL", "HUP")) is None
+
+
+@pytest.mark.parametrize(("free", "cause"), [(8 * GIB, "unknown"), (GIB + 100 * MIB, "working_set")])
+def test_a_request_far_below_what_is_free_is_not_blamed_on_the_job(free, cause):
+    text = f"Memory allocation error on worker 0: out of memory\n- Free memory: {free}\n- Requested memory: {GIB}"
+    assert memkit.diagnose(text).cause == cause
+
+
+def test_a_tpus_capacity_is_read():
+    text = "Attempting to reserve 4.00G. That was not possible. There are 2.00G free.\nHBM capacity 16.00G:"
+    assert memkit.diagnose(text).failure.device.total_bytes == 16 * GIB
 
 
 @pytest.mark.parametrize(

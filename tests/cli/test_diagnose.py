@@ -12,6 +12,7 @@ def test_the_exit_status_tells_found_from_none_from_error(cpu):
     assert cpu.command(*MEMKIT, "diagnose", stdin=torch_oom()).stdout.startswith("GPU 0 is out of memory")
     assert "no out-of-memory failure" in cpu.command(*MEMKIT, "diagnose", stdin=STEPS, status=1).stderr
     assert "survived 1 memory warning" in cpu.command(*MEMKIT, "diagnose", "--all", stdin=SURVIVED, status=1).stderr
+    assert "To paste a message" in cpu.command(*MEMKIT, "diagnose", torch_oom(), status=2).stderr
     missing = cpu.command(*MEMKIT, "diagnose", "no\x1b[2Jfile", status=2)
     assert (missing.stdout, "\x1b" in missing.stderr, "Traceback" in missing.stderr) == ("", False, False)
 

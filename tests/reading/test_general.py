@@ -60,6 +60,14 @@ def facts(failure):
         ("Error: the model leaves no GPU memory for the cache", {"memory": "device"}),
         ("Error: a request of 5 GiB exceeds the maximum buffer size (4 GiB)", {"requested": 5 * GIB, "limit": 4 * GIB}),
         ('All it says is "Tried to allocate 3.00 GiB".', {"requested": 3 * GIB}),
+        ("Error: out of GPU and host memory", {"memory": "device"}),
+        ("Error: insufficient graphic memory", {"memory": "device"}),
+        ("[TRT] [E] Error Code 2: OutOfMemory", {"memory": "device"}),
+        ("Error: not enough memory: need 3 GB, have 1 GB", {"requested": 3 * GIB, "free": GIB}),
+        ("Error: out of memory. RequestId: a1, took 2048 MB", {}),
+        ("The task used too much memory and was stopped", {}),
+        ("Worker terminated due to memory pressure", {}),
+        ("错误：显存不够", {"memory": "device"}),
         ("ERROR 500: out of memory at step 12000 with batch size 4096 and 8192 tokens", {}),
     ],
 )
@@ -108,6 +116,11 @@ def test_ram_is_presumed_only_where_nothing_names_a_device():
     assert (alone.cause, alone.confidence, alone.failure.memory) == ("host_memory", "presumed", None)
     on_a_card = memkit.diagnose(traceback("AcmeError: out of memory", library="/opt/acme/cuda/arrays.py"))
     assert (on_a_card.cause, on_a_card.failure.memory) == ("working_set", "device")
+
+
+def test_a_programs_own_guess_is_not_certain():
+    assert memkit.diagnose("Error: the runner exited, perhaps out of memory").failure.certain is False
+    assert memkit.diagnose("Error: the runner exited, out of memory").failure.certain is True
 
 
 def test_an_exception_of_an_unknown_library_is_read():

@@ -51,6 +51,20 @@ MENTIONS = [
     "# with 4 GiB available, we cannot allocate only 2 GiB",
     "0 allows any allocation (may cause failure if out of memory).",
     "Starting with --oom-kill-disable",
+    "java -XX:OnOutOfMemoryError=restart.sh -jar serve.jar",
+    'retry_on: ["CUDA out of memory", "OOMKilled"]',
+    "error_pattern = CUDA error: out of memory",
+    "fatal:\n  - CUDA out of memory\n  - std::bad_alloc",
+    "summary: {{ $labels.pod }} was OOMKilled",
+    'msgid "Out of memory"',
+    ":raises MemoryError: on a large input",
+    "## CUDA out of memory",
+    "FAQ entry: out of memory",
+    "kind,count\nOutOfMemoryError,0",
+    '  41  git commit -m "stop the RuntimeError: CUDA out of memory"',
+    '+        "Not enough memory for the cache."',
+    "Alert when a worker is killed for exceeding its memory limit",
+    "Could not render. Not enough GPU memory? The driver is too old.",
 ]
 
 
@@ -75,11 +89,25 @@ def test_a_mention_is_no_failure_and_hides_none(text):
         "Loading the model, which may take a while\nCUDA error: out of memory",
         "cudaMalloc(&buffer, size) failed: out of memory (error 2)",
         f"If I train, I get: {torch_oom()}",
+        "## RuntimeError: CUDA out of memory",
+        "- CUDA error: out of memory",
+        "Retrying: CUDA error: out of memory",
+        'The window says "not enough memory" each time.',
+        "# Native allocation (mmap) failed to map 1073741824 bytes",
+        "E_OUTOFMEMORY",
+        "Exception type: torch.OutOfMemoryError",
+        "AcmeSampler Allocation on device",
         "KeyError: 3\n\nDuring handling of the above exception, another exception occurred:\n\nMemoryError",
     ],
 )
 def test_a_failure_that_looks_a_little_like_a_mention_is_read(text):
     assert memkit.diagnose(text) is not None
+
+
+def test_a_traceback_that_breaks_off_at_its_raise_is_read():
+    cut_off = 'File "engine.py", line 9, in start\n    raise RuntimeError("CUDA error: out of memory"\n'
+    assert memkit.diagnose(cut_off).failure.memory == "device"
+    assert memkit.diagnose(f"{cut_off}NameError: name 'hint' is not defined") is None
 
 
 def test_an_exception_is_judged_by_its_type_and_message():

@@ -7,6 +7,7 @@ from memkit.plugins import Advice, Case, Format, Workload
 from memkit_torch.libraries.transformers import generation, loading, models, trainer
 
 _FAILURE = Failure(framework="torch", memory="device", device=Device(kind="gpu"))
+_NO_ROOM = "device_map found room for no part of the model, on a card or in RAM."
 _PARTS = (loading, generation, trainer)
 
 
@@ -22,6 +23,14 @@ class TransformersBackend:
             keywords="are dispatched on",
             pattern=r"Some modules are dispatched on the CPU or the disk",
             facts=evolve(_FAILURE, stage="weights"),
+        ),
+        Format(
+            name=loading.FITS_NOWHERE,
+            versions="Accelerate, when device_map finds room on no card and not in RAM",
+            sample="ValueError: You are trying to offload the whole model to the disk.",
+            keywords="the whole model to",
+            pattern=r"You are trying to offload the whole model to the disk",
+            facts=Failure(framework="torch", memory="host", stage="weights", notes=(_NO_ROOM,)),
         ),
         Format(
             name=trainer.NO_BATCH_FITS,

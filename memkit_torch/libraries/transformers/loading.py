@@ -9,6 +9,7 @@ from memkit.plugins import Advice, Case, Workload, imported, keyword_remedy
 from memkit_torch.libraries.transformers.models import steps_in_the_log
 
 DOES_NOT_FIT = "transformers-dispatch"
+FITS_NOWHERE = "accelerate-all-on-disk"
 _LOADING = r"transformers/(?:modeling_utils\.py:(?:from_pretrained|_from_config|to|cuda)|trainer\.py:_move_model\w*):"
 _KILLED_WHILE_LOADING = r"Loading (?:checkpoint shards|weights): +\d{1,2}%(?![\s\S]*Loading [a-z ]+: 100%)"
 # The share of the pool that weights may take, so that a short input still runs.
@@ -17,7 +18,7 @@ _FOUR_BITS = "BitsAndBytesConfig(load_in_4bit=True)"
 
 
 def is_running(case: Case) -> bool:
-    if case.failure.format == DOES_NOT_FIT or case.trace.find(_LOADING):
+    if case.failure.format in (DOES_NOT_FIT, FITS_NOWHERE) or case.trace.find(_LOADING):
         return True
     return case.failure.memory == "host" and not case.trace.frames and case.trace.mentions(_KILLED_WHILE_LOADING)
 
