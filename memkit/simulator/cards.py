@@ -1,7 +1,7 @@
 """The environment variables that put a process on a set of simulated cards."""
 
 import os
-import sysconfig
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,8 +19,8 @@ def card_variables(
     Processes with the same ``ledger``, a file, share the cards. Each pays ``context_mib`` on every card that it uses.
     """
     simulator = library()
-    real_libraries = Path(sysconfig.get_paths()["purelib"], "nvidia/cu13/lib")
-    search_path = [simulator.parent, real_libraries, simulator.parent / FALLBACK_FOLDER]
+    real_libraries = [folder for entry in sys.path if (folder := Path(entry, "nvidia/cu13/lib").resolve()).is_dir()]
+    search_path = [simulator.parent, *real_libraries, simulator.parent / FALLBACK_FOLDER]
     return {
         "GPUSIM_MIB": ",".join(map(str, mib)),
         "GPUSIM_CONTEXT_MIB": str(context_mib),

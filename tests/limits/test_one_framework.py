@@ -57,7 +57,8 @@ def test_unequal_cards_are_capped_by_device(simulated, framework):
         tell(filled=[fill({framework!r}, device) for device in (0, 1)])
     """)
     assert result["filled"] == pytest.approx([2, 5], abs=0.13)
-    assert {(cap["device"], cap["bytes"]) for cap in result["limits"]["caps"]} == {(0, 2 * GIB), (1, 5 * GIB)}
+    own = {cap["device"]: cap["bytes"] for cap in result["limits"]["caps"] if cap["framework"] == framework}
+    assert own == {0: 2 * GIB, 1: 5 * GIB}
 
 
 def test_fork_still_works_after_limit(gpu, framework):
