@@ -23,7 +23,7 @@ from memkit.simulator.cards import MAX_CARDS
 from memkit.watching import hooks
 
 # The subjects of an agent's messages.
-STARTED, STATUS, OUTCOME, STOPPED = "started", "status", "outcome", "stopped"
+STARTED, STATUS, OUTCOME, STOPPED, FINISHED = "started", "status", "outcome", "stopped", "finished"
 _PASSES_BETWEEN_NEWS = 10
 _NOTHING = Peak(allocated_bytes=0, needed_bytes=0, live_bytes=0)
 
@@ -135,6 +135,8 @@ class _Agent:
         if not self._diagnosis:  # the program may have put its own hook in place of memkit's
             hooks.explain_uncaught(getattr(sys, "last_value", None))
         self._report(None)
+        if not hasattr(sys, "last_value"):
+            self._mailbox.leave(FINISHED)
 
     def _peak(self) -> Peak | None:
         """Two frameworks on one card each keep a pool, so their needs add up."""

@@ -17,6 +17,7 @@ from memkit.simulator.build import library
 _NEAR_MISS = "It ran out, but by less than the CUDA context is presumed to cost, so a real card may just hold it."
 _RECOVERED = "The job ran out of memory, caught the error and went on."
 _FROM_LARGER_CARD = "The job was run again on a card with no limit, where the pool may grow beyond what it needs."
+_FROM_SNUG_CARD = "The job was run again on a card that just holds it."
 _FROM_SMALLER_CARD = (
     "The pool keeps blocks that it would give up on a smaller card, so the need comes from a run on one."
 )
@@ -152,9 +153,11 @@ def _without_slack(card: Gpu, job: Job, result: Estimate) -> Estimate:
     is_same_job = _tensor_bytes(snug) >= _SAME_JOB_FACTOR * _tensor_bytes(result) and _RECOVERED not in snug.notes
     if snug.needed_bytes is None or not is_same_job:
         return evolve(result, notes=(_POOL_IS_SLACK, *result.notes))
+    if has_failed:
+        return evolve(snug, verdict=result.verdict, diagnosis=result.diagnosis, notes=(_FROM_SNUG_CARD, *snug.notes))
     return evolve(
         result,
-        verdict=result.verdict if has_failed else snug.verdict,
+        verdict=snug.verdict,
         needed_bytes=snug.needed_bytes,
         smallest_gpu=snug.smallest_gpu,
         notes=(_FROM_SMALLER_CARD, *result.notes),

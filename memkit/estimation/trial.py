@@ -60,6 +60,8 @@ def run_on(gpu: Gpu, job: Job) -> Outcome:
             raise MemkitError(means)
         if not mailbox.senders(agent.STARTED):
             return Outcome(doubt=_NOT_ENTERED)
+        if status == -signal.SIGABRT and child.pid in mailbox.senders(agent.FINISHED):
+            status = 0  # PyTorch can abort as Python shuts down, when all has been measured
         return _judge(_combine(mailbox.read(agent.OUTCOME, Outcome)), status, last_words)
 
 

@@ -60,6 +60,10 @@ def test_a_pool_that_would_fill_any_card_is_not_taken_for_the_need(estimate):
     result = estimate(source, "--gpu", "A100-40GB")
     assert (result["verdict"], result["smallest_gpu"], result["allocated_bytes"]) == ("fits", "RTX-3060", 2000 * MIB)
     assert result["needed_bytes"] < 4 * GIB < 37 * GIB < result["reserved_bytes"]
+    result = estimate(source, "--gpu", "2GiB", status=1)
+    assert 2 * GIB < result["needed_bytes"] < 4 * GIB
+    assert result["reserved_bytes"] < result["needed_bytes"]
+    assert result["diagnosis"]
 
 
 @pytest.mark.torch
@@ -106,6 +110,7 @@ def test_under_torchrun_one_rank_stands_for_all(estimate):
         ("pass", "put nothing on the GPU"),
         ("raise ValueError('no such data')", "ValueError: no such data"),
         ("os.abort()", "crashed"),
+        ("class Late: __del__ = staticmethod(os.abort)\nlate = Late()", "put nothing on the GPU"),
     ],
 )
 def test_a_job_that_shows_nothing_gets_no_number(estimate, source, reason):

@@ -74,7 +74,8 @@ WORKLOADS = {
 
 def as_check(name):
     peaks = "allocated_bytes=torch.cuda.max_memory_allocated(), reserved_bytes=torch.cuda.max_memory_reserved()"
-    return Check(name, f"{WORKLOADS[name]}tell({peaks}, needed_bytes=taken())")
+    # PyTorch can abort if Python shuts down straight after a backward pass.
+    return Check(name, f"{WORKLOADS[name]}tell({peaks}, needed_bytes=taken())\nos._exit(0)")
 
 
 def estimate(name, machine, gpu):
