@@ -73,7 +73,7 @@ class XlaBackend:
         Format(
             name="tpu-runtime",
             versions="libtpu",
-            sample="Attempting to allocate 2.00G. That was not possible. There are 1.00G free.",
+            sample="Attempting to allocate 2.00G. That was not possible. There are 1.00G free. HBM capacity 16.00G",
             keywords="was not possible",
             pattern=r"""
                 Attempting to (?:allocate|reserve) {requested}(?: at the bottom of memory)?\. That was not possible

@@ -58,6 +58,7 @@ _SETTING = r"""
     (?:-\s)?["']?(?:[\w.]*[_.-])?(?:patterns?|regexp?|keywords?|retry[_-]on|alert|expr)["']?\s?[:=]|msg(?:id|str)\s"
     |[:@](?:raises?|throws)\s
 """
+_FEW_WORDS_FOR_IT = r"(?i)(?:\w+\s)?out\sof\smemory$"
 _TEMPLATE = r"\{\{\s?[$.]"
 
 _CONDITION = r"""(?i)
@@ -145,9 +146,9 @@ def _is_code(spot: Spot) -> bool:
     line, exception = spot.lead + spot.text + spot.rest, raised_as(spot)
     if _starts(_STRING, line) and (spot.line.indent > 1 or line.endswith(",")):
         return exception is None  # with one, it is a traceback in a notebook's file
-    if _starts(_STRING_IN_A_DIFF, line) and exception is None:
+    if exception is None and _starts(_STRING_IN_A_DIFF, line):
         return True
-    if _starts(_COMMAND, spot.lead):
+    if spot.lead and _starts(_COMMAND, spot.lead):
         return True
     is_inside_a_call = _starts(_CALL, line) and spot.lead.count("(") > spot.lead.count(")")
     if not (is_inside_a_call or _starts(_STATEMENT, line)):
@@ -157,12 +158,15 @@ def _is_code(spot: Spot) -> bool:
 
 
 def _is_a_setting(spot: Spot) -> bool:
+    if not spot.lead:
+        return False
     is_an_item = spot.line.indent > 0 and spot.lead == "- " and not spot.rest  # of a list in YAML
     return is_an_item or _starts(_SETTING, spot.lead) or _finds(_TEMPLATE, spot.lead + spot.rest)
 
 
 def _is_a_heading(spot: Spot) -> bool:
-    return spot.line.commented and not (spot.lead or spot.rest or raised_as(spot))
+    """A longer message behind a comment mark was pasted into code."""
+    return spot.line.commented and _starts(_FEW_WORDS_FOR_IT, spot.lead + spot.text + spot.rest)
 
 
 def _is_advice(spot: Spot) -> bool:

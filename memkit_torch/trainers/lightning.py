@@ -8,7 +8,6 @@ backward pass. Every hook thus runs once, and in its usual order.
 import copy
 import functools
 import inspect
-import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -79,6 +78,8 @@ class LightningKind:
 
     @contextmanager
     def trials(self, trainer: Any, data: Sequence[Any]) -> Iterator[tuple[Callable[[int], object], int | None]]:
+        import logging  # every diagnosis loads this file
+
         lightning = imported(self.module)
         if len(data) not in (1, 2) or not isinstance(data[0], lightning.LightningModule):
             raise TypeError("With Lightning, call find_batch_size(trainer, module, dataloader_or_datamodule).")
