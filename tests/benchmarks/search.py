@@ -45,6 +45,7 @@ def measure():
     with_rivals = all(map(importlib.util.find_spec, ("accelerate", "lightning")))
     for framework, name, mib in ((f, name, mib) for f in TRIALS for name in TRIALS[f] for mib in CARDS):
         with machine(mib) as gpu:
+            gpu.imported = ["torch", "torch._dynamo"] if framework == "torch" else ["tensorflow", "keras"]
             rest = TORCH_RIVALS.format(with_rivals=with_rivals) if framework == "torch" else ""
             result = gpu.run(SEARCH.format(framework=framework, name=name) + rest)
             most = result.get("most") or _fresh_maximum(gpu, name, result["size"])
