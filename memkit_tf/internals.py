@@ -249,3 +249,13 @@ def reducing_losses_with(reduce: Callable[..., Any]) -> AbstractContextManager[N
     """A context in which each Keras loss calls ``reduce(plain_reduce, values, **options)``. Only there is its mask."""
     module = imported("keras.src.losses.loss")
     return replaced(module, reduce_weighted_values=functools.partial(reduce, module.reduce_weighted_values))
+
+
+def rows_in_a_batch(dataset: Any) -> int | None:
+    """What a ``tf.data.Dataset`` was last batched by, without reading from it. ``None`` for anything else."""
+    while type(dataset).__module__.startswith("tensorflow.python.data.") and "Unbatch" not in type(dataset).__name__:
+        for name in ("_batch_size", "_batch_size_t"):
+            if name in vars(dataset):
+                return int(vars(dataset)[name])
+        dataset = vars(dataset).get("_input_dataset")
+    return None

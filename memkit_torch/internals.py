@@ -276,17 +276,17 @@ def ddp_options(strategy: Any) -> dict[str, Any]:
 
 
 @contextmanager
-def fake_tensors(observe: Callable[[Any, Callable[[], Any]], Any]) -> Iterator[None]:
+def fake_tensors(observe: Callable[[Any, tuple[Any, ...], Callable[[], Any]], Any]) -> Iterator[None]:
     """A context in which new tensors have a shape and a device, but no memory, and no kernel runs.
 
-    Each operation becomes ``observe(operation, run)``. One that is given a real tensor, or wants a pointer, raises.
+    Each operation becomes ``observe(operation, args, run)``. One that gets a real tensor, or wants a pointer, raises.
     """
     from unittest import mock
 
     module, dispatch = import_module("torch._subclasses.fake_tensor"), import_module("torch.utils._python_dispatch")
 
     def on_operation(_: Any, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return observe(operation, lambda: operation(*args, **(kwargs or {})))
+        return observe(operation, args, lambda: operation(*args, **(kwargs or {})))
 
     observer = type("Observer", (dispatch.TorchDispatchMode,), {"__torch_dispatch__": on_operation})
     # Otherwise torch.tensor(..., device="cuda") is made on the card first.

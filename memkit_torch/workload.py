@@ -12,6 +12,7 @@ from memkit_torch.sizing.step import Step
 _RESTORING = r"torch/serialization\.py:\w*(?:restore_location|deserialize|_load)"
 _TRAINING = r"torch/(?:_tensor|tensor|autograd/\w+)\.py:backward|torch/optim/"
 _SCORES = re.compile(r"(?i)attention_forward|att\w*_(?:weights|scores|probs)|get_attention_scores|\bq\w* @ k\w*\.t")
+_EVALUATING = re.compile(r"^(?!.*train)_?(?:eval|validat|test$|predict|infer)")
 _FUSED = "scaled_dot_product_attention"
 _DISTANCES = re.compile(r"(?i)(?:dist|pairwise)\w*.*(?:pow\(|\*\* ?2|norm\(|abs\().*|cdist\(")
 # The innermost frames, where the failed operation and its caller are.
@@ -78,7 +79,10 @@ def _phase(step: Step, case: Case) -> Phase | None:
         return None
     is_in_training_mode = step.call.model.training
     if step.optimizer is not None:
-        return "train" if step.has_graph or is_in_training_mode else "evaluate"
+        # Models are trained in evaluation mode too, often by oversight, so the mode alone shows nothing.
+        users = (frame for frame in case.trace.frames if not is_library_file(frame.file))
+        is_evaluating = not step.has_graph or any(_EVALUATING.search(frame.function) for frame in users)
+        return "evaluate" if is_evaluating and not is_in_training_mode else "train"
     if is_in_training_mode or _wants_gradients(step, case):
         return None
     return "predict"

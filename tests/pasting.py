@@ -1,7 +1,10 @@
 """Runs a job until it runs out of memory, and pastes a remedy's keywords into its source, as its author would."""
 
 import ast
+import math
 import textwrap
+
+from rig import ROOT
 
 import memkit
 
@@ -44,3 +47,38 @@ def pasted(source, arguments):
         missing.discard(name)
     assert not missing, f"the job has no call of {missing}"
     return ast.unparse(tree)
+
+
+def diagnosed(machine, source, situation, name="job.py"):
+    """Run a job that must fail in this situation. Its log must show the same one, or none."""
+    result = run_job(machine, source, name)
+    assert result["diagnosis"]["situation"] == situation, result["shown"]
+    assert situation_in_the_log(result) in (situation, None)
+    assert "MemkitWarning" not in result.stderr
+    return result
+
+
+def assert_cured(machine, source, diagnosis, *, by_half=False):
+    """The job finishes with the first remedy's keywords. ``by_half``: no batch of over twice the size would."""
+    arguments = diagnosis["remedies"][0]["arguments"]
+    assert arguments, diagnosis["remedies"][0]
+    assert not run_job(machine, pasted(source, arguments)).get("shown")
+    if by_half:
+        doubled = {
+            call: {key: str(2 * int(value) + 1) for key, value in keywords.items() if key.endswith("batch_size")}
+            for call, keywords in arguments.items()
+        }
+        assert run_job(machine, pasted(source, doubled))
+
+
+def effective_batch(diagnosis):
+    arguments = diagnosis["remedies"][0]["arguments"]
+    return math.prod(int(value) for keywords in arguments.values() for value in keywords.values())
+
+
+def ids(diagnosis):
+    return [remedy["id"] for remedy in diagnosis["remedies"]]
+
+
+def example(name):
+    return (ROOT / "docs/examples" / name).read_text("utf-8")

@@ -8,7 +8,7 @@ import pytest
 from rig import MEMKIT, ROOT
 
 from memkit.advice.catalogue import CATALOGUE
-from memkit.model import Cause
+from memkit.model import Cause, Situation
 
 
 @pytest.mark.parametrize(
@@ -39,4 +39,4 @@ def test_the_manual_lists_every_format():
 
 def test_the_manual_lists_every_cause_and_remedy():
     page = (ROOT / "docs/causes.md").read_text("utf-8")
-    assert [name for name in (*get_args(Cause), *CATALOGUE) if f"`{name}`" not in page] == []
+    assert [name for name in (*get_args(Cause), *get_args(Situation), *CATALOGUE) if f"`{name}`" not in page] == []

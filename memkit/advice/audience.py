@@ -8,19 +8,21 @@ from attrs import evolve
 from memkit.advice.catalogue import CATALOGUE, Entry
 from memkit.advice.signs import may_be_nvidia_on_linux
 from memkit.model import Remedy
-from memkit.plugins import Case, JoinsDryRuns
+from memkit.plugins import Case, JoinsDryRuns, is_library_file
 from memkit.plugins._registry import capable
 
 # Python before 3.10, as paths spell it.
 _OLD_PYTHON = re.compile(r"(?i)[/\\]py(?:thon)?(?:2\.?7|3\.?[0-9])(?!\d)")
 _EXPORT = re.compile(r"export (\w+)=(\S+)")
+_SCRIPT = re.compile(r"(?:^|/)(\w[\w.-]*\.py)\Z")
 _LINUX_ONLY = re.compile(r"\bdmesg\b|\bjournalctl\b")
 _CALLS_MEMKIT = re.compile(r"\bmemkit(?:\.\w+\(| run| estimate)")
 
 
 def fitted(remedy: Remedy, case: Case) -> Remedy | None:
     """The remedy with code that can run there, without its code, or ``None`` if nothing is left of it."""
-    code = remedy.code or ""
+    code = _naming_the_script(remedy.code or "", case)
+    remedy = evolve(remedy, code=code or None)
     if case.trace.system in ("windows", "mac"):
         if _LINUX_ONLY.search(code):
             return None
@@ -44,7 +46,15 @@ def pointer_to_estimate(case: Case) -> str | None:
         return None
     if not may_be_nvidia_on_linux(case) or not _memkit_can_act(case, JoinsDryRuns):
         return None
-    return "For the job's whole need, and the smallest card that would do: memkit estimate -- python train.py"
+    command = _naming_the_script("memkit estimate -- python train.py", case)
+    return f"For the job's whole need, and the smallest card that would do: {command}"
+
+
+def _naming_the_script(command: str, case: Case) -> str:
+    """Only a live frame shows that its module is the program. A name that a shell would misread is left out."""
+    programs = [frame.file for frame in case.trace.frames if frame.variables.get("__name__") == "__main__"]
+    script = _SCRIPT.search(programs[-1]) if programs and not is_library_file(programs[-1]) else None
+    return command.replace("-- python train.py", f"-- python {script[1]}") if script else command
 
 
 def _memkit_can_act(case: Case, needs: Callable[..., object] | None) -> bool:

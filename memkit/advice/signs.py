@@ -95,7 +95,7 @@ def needed_bytes(case: Case, figures: Figures) -> int | None:
     footprint = case.workload.footprint
     if not footprint:
         return figures.need
-    passing = max(footprint.update_bytes, (footprint.row_bytes or 0) * (rows(case) or 0))
+    passing = max(footprint.update_bytes, footprint.pass_bytes + (footprint.row_bytes or 0) * (rows(case) or 0))
     return max(footprint.fixed_bytes + passing, figures.need or 0)
 
 

@@ -26,7 +26,9 @@ def with_workload(case: Case) -> Case:
 def _including(case: Case, workload: Workload, libraries: tuple[str, ...]) -> Case:
     """An earlier answer stands, and a later one fills its gaps."""
     known = attrs.asdict(case.workload, recurse=False, filter=lambda _, value: value is not None)
-    if case.workload.situation:
+    if workload.situation == "gradients_on":  # whichever tensor failed, it would have fitted without the graph
+        known |= {"situation": workload.situation, "explanation": workload.explanation}
+    elif case.workload.situation:
         known["explanation"] = case.workload.explanation
     workload, failure = evolve(workload, **known), case.failure
     failure = evolve(

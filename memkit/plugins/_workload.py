@@ -27,6 +27,8 @@ class Footprint:
     """What the optimizer borrows during its update, when the activations are gone."""
     row_bytes: int | None = None
     """What each row of the batch adds to the peak."""
+    pass_bytes: int = 0
+    """What the forward and backward pass need beside that, whatever the batch."""
     score_bytes: int = 0
     """The part of ``row_bytes`` that is attention scores, which a fused kernel would not need."""
     hole_bytes: int = 0
@@ -46,14 +48,15 @@ class Footprint:
 
     def fits(self, capacity: int, rows: int = 1) -> bool:
         """Whether a step of this many rows fits a pool of ``capacity`` bytes, with room for the allocator's slack."""
-        passing = max(self.update_bytes, rows * self._row_in_the_pool)
+        passing = max(self.update_bytes, self.pass_bytes + rows * self._row_in_the_pool)
         return self.fixed_bytes + passing <= capacity * _USABLE
 
     def most_rows(self, capacity: int) -> int | None:
         """The largest batch that fits: 0 if none does, and ``None`` if a row's cost is unknown."""
         if not self.fits(capacity):
             return 0
-        return int((capacity * _USABLE - self.fixed_bytes) / self._row_in_the_pool) if self.row_bytes else None
+        room = capacity * _USABLE - self.fixed_bytes - self.pass_bytes
+        return int(room / self._row_in_the_pool) if self.row_bytes else None
 
     @property
     def _row_in_the_pool(self) -> float:

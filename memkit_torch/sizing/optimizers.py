@@ -54,12 +54,11 @@ def with_adafactor(footprint: Footprint, model: Any, *, halved: bool = False) ->
     # It works on one weight at a time, in 32 bits, and still has the last weight's update.
     is_narrow = halved or any(weight.element_size() < 4 for weight in trained)
     update = 4 * ((4 if is_narrow else 2) * largest + second)
-    # The room that the backward pass had for a spare gradient is free by then.
-    spare = min(footprint.other_bytes, max((weight.nbytes for weight in trained), default=0))
-    lighter = evolve(footprint, optimizer_bytes=0, update_bytes=update - spare)
+    lighter = evolve(footprint, optimizer_bytes=0, update_bytes=update)
     if not halved:
         return lighter
-    return evolve(lighter, weight_bytes=lighter.weight_bytes // 2, gradient_bytes=lighter.gradient_bytes // 2)
+    halves = {name: getattr(lighter, name) // 2 for name in ("weight_bytes", "gradient_bytes", "pass_bytes")}
+    return evolve(lighter, **halves)
 
 
 def _group_cost(name: str, group: Mapping[str, Any]) -> OptimizerCost:

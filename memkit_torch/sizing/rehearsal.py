@@ -25,6 +25,8 @@ class Call(NamedTuple):
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     method: str | None = None
+    keeps_output: bool = False
+    """Whether the caller may hold the whole output during the backward pass. A trainer takes only the loss."""
 
 
 class Cost(NamedTuple):
@@ -32,7 +34,7 @@ class Cost(NamedTuple):
     score_bytes: int
     """How much of that is attention scores."""
     shared_bytes: int
-    """What the forward pass keeps whatever the batch, such as the weights' copies in 16 bits."""
+    """What the peak has whatever the batch, such as the weights' copies in 16 bits or a new gradient."""
     largest_bytes: int
     """One row of the largest tensor."""
 
@@ -51,16 +53,20 @@ def rehearse(call: Call, rows: int, device: Any, *, is_training: bool, autocast:
         ):
             warnings.simplefilter("ignore")
             model = StandIn(device).copy(call.model)
+            if is_training:  # as from the second piece of an accumulated batch on
+                for weight in model.parameters():
+                    weight.grad = torch.empty_like(weight) if weight.requires_grad else None
             ledger.is_open = True
             args, kwargs = _resized([call.args, call.kwargs], rows)
             with torch.autocast(device.type, autocast, enabled=autocast is not None):
                 output = (getattr(model, call.method) if call.method else model)(*args, **kwargs)
-            shared = ledger.shared_bytes
             if is_training:
-                _backward(output)
+                loss = _loss_of(output)
+                output = output if call.keeps_output else None
+                loss.backward(torch.ones_like(loss))
     except Exception:  # whatever stopped it, there is no number to give
         return None
-    return ledger.cost(shared)
+    return ledger.cost()
 
 
 def _resized(value: Any, rows: int) -> Any:
@@ -87,13 +93,12 @@ def tensors_in(value: Any) -> list[Any]:
     return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, list | tuple) else []
 
 
-def _backward(output: Any) -> None:
+def _loss_of(output: Any) -> Any:
     if isinstance(output, Mapping) and "loss" in output:
         output = output["loss"]
     first = next(tensor for tensor in tensors_in(output) if tensor.requires_grad)
     # Where the loss is computed outside the model, cross entropy stands in for it: few need more.
-    loss = first.float().log_softmax(-1) if first.ndim else first
-    loss.backward(imported("torch").ones_like(loss))
+    return first.float().log_softmax(-1) if first.ndim else first
 
 
 class _Change(NamedTuple):
@@ -105,18 +110,21 @@ class _Ledger:
     """Follows each storage from the operation that makes it to its death."""
 
     def __init__(self, device: Any) -> None:
-        self.is_open, self.shared_bytes = False, 0
+        self.is_open = False
         self._device, self._deadline = device, time.process_time() + _MOST_SECONDS
         self._known: weakref.WeakSet[Any] = weakref.WeakSet()
         self._changes: list[_Change] = []
         self._score_shapes: set[tuple[int, ...]] = set()
 
-    def observe(self, operation: Any, run: Callable[[], Any]) -> Any:
+    def observe(self, operation: Any, args: tuple[Any, ...], run: Callable[[], Any]) -> Any:
         if time.process_time() > self._deadline or operation.namespace not in _KNOWN_OPERATORS:
             raise RuntimeError("the rehearsal ends here")
         if internals.asks_for_a_value(operation):
             return False  # models ask whether to skip a layer or a mask, and "no" is the dearer answer
-        result = run()
+        if operation.__name__ == "nonzero.default":  # and here it is that no element is zero
+            result = args[0].new_empty([args[0].numel(), args[0].ndim], dtype=imported("torch").long)
+        else:
+            result = run()
         for tensor in tensors_in(result):
             self._note(tensor, "softmax" in operation.__name__)
         return result
@@ -134,16 +142,16 @@ class _Ledger:
         weakref.finalize(storage, self._change, -storage.nbytes(), shape)
 
     def _change(self, size: int, shape: tuple[int, ...]) -> None:
-        if size % _ROWS:
-            self.shared_bytes += size
-        else:
-            self._changes.append(_Change(size, shape))
+        self._changes.append(_Change(size, shape))
 
-    def cost(self, shared_bytes: int) -> Cost:
-        peak = _peak(self._changes)
-        fused = _peak(change for change in self._changes if _flattened(change.shape) not in self._score_shapes)
-        largest = max((change.bytes for change in list(self._changes)), default=0)
-        return Cost(peak // _ROWS, (peak - fused) // _ROWS, shared_bytes, largest // _ROWS)
+    def cost(self) -> Cost:
+        changes = list(self._changes)
+        per_row = [_Change(size // _ROWS, shape) for size, shape in changes if size % _ROWS == 0]
+        peak = _peak(change.bytes for change in per_row)
+        fused = _peak(size for size, shape in per_row if _flattened(shape) not in self._score_shapes)
+        # The more rows, the less the moments beside their peak matter, so what holds for one row holds for any number.
+        of_one_row = _peak(size if size % _ROWS else size // _ROWS for size, _ in changes)
+        return Cost(peak, peak - fused, of_one_row - peak, max((change.bytes for change in per_row), default=0))
 
 
 def _flattened(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -151,5 +159,5 @@ def _flattened(shape: tuple[int, ...]) -> tuple[int, ...]:
     return math.prod(shape[:-2]), *shape[-2:]
 
 
-def _peak(changes: Iterable[_Change]) -> int:
-    return max(accumulate(change.bytes for change in list(changes)), default=0)
+def _peak(changes: Iterable[int]) -> int:
+    return max(accumulate(changes), default=0)

@@ -49,7 +49,7 @@ class Step:
             model = frame.variables.get("self")
             is_call = internals.is_module_call(frame.file, frame.function) and model is not None
             if is_call and type(model).__name__ not in _WRAPPERS:
-                return Call(model, frame.variables["args"], frame.variables["kwargs"])
+                return Call(model, frame.variables["args"], frame.variables["kwargs"], keeps_output=True)
         return None
 
     @cached_property
@@ -137,15 +137,16 @@ class Step:
         cost = rehearse(self.call, rows, device, is_training=is_training, autocast=self.autocast)
         if not cost or not cost.row_bytes:
             return None
-        # A new gradient exists beside the one that it is added to.
-        spare = max(weight.nbytes for weight in self._weights) if is_training else 0
+        # A freed block that a smaller tensor has split cannot serve the next large one. In training the gradients do
+        # that, and in inference, where few tensors are live, any of them.
+        trained = optimizers.trained_weights(self.optimizer) if is_training else []
+        split_by_gradients = max((weight.nbytes for weight in trained), default=0)
         return evolve(
             fixed,
             row_bytes=cost.row_bytes + self._upstream_bytes() // rows,
             score_bytes=cost.score_bytes,
-            # Without a graph few tensors are live, and the block of one that was freed is soon split by a smaller one.
             hole_bytes=0 if is_training else cost.largest_bytes,
-            other_bytes=fixed.other_bytes + cost.shared_bytes + spare,
+            pass_bytes=cost.shared_bytes + split_by_gradients,
         )
 
     def _covers_the_step(self, call: Call) -> bool:

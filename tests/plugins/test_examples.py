@@ -1,7 +1,8 @@
 """The example plugins, installed with pip beside memkit. They use the public contract alone."""
 
 import pytest
-from rig import MEMKIT, ROOT
+from pasting import assert_cured, diagnosed, example
+from rig import MEMKIT, ROOT, assert_shown
 
 from memkit.testing import BackendSuite
 
@@ -61,3 +62,12 @@ def test_three_frameworks_share_one_budget(jax):
     """)
     assert result["filled"] == pytest.approx([1.9] * 3, abs=0.16)
     assert result["held"] < 6.4
+
+
+@pytest.mark.torch
+def test_a_librarys_plugin_advises_in_its_keywords(simulated):
+    machine, source = simulated(8192), example("memkit-coach/lesson.py")
+    machine.add_path(ROOT / "docs/examples/memkit-coach")
+    result = diagnosed(machine, source, "activations", "lesson.py")
+    assert_shown("plugins.md", result["shown"])
+    assert_cured(machine, source, result["diagnosis"], by_half=True)

@@ -67,10 +67,15 @@ def _smaller_batch(case: Case) -> Iterator[Remedy]:
     is_validation = phase == "evaluate" and case.trace.find(r":fit:|\.fit\(") is not None
     call = "fit" if is_validation or phase not in ("evaluate", "predict") else str(phase)
     keyword = "validation_batch_size" if is_validation else "batch_size"
+    given = variables(case, "evaluate" if is_validation else call)
+    is_batched = bool(given) and not takes_batch_size(given)
     if not case.fitting_batch:
         batch = stated_batch(case)
         if batch and batch > 1:
-            yield Remedy("smaller_batch", "", f"model.{call}(..., {keyword}={batch // 2})  # {halving(batch)}")
+            code = f"dataset.batch({batch // 2})" if is_batched else f"model.{call}(..., {keyword}={batch // 2})"
+            yield Remedy("smaller_batch", "", f"{code}  # {halving(batch)}")
+        elif is_batched:
+            yield Remedy("smaller_batch", "Make the data set's batches smaller.")
         else:
             yield Remedy("smaller_batch", f"Lower {keyword} in model.{call}.")
         return
@@ -78,12 +83,13 @@ def _smaller_batch(case: Case) -> Iterator[Remedy]:
     calls: dict[str, dict[str, object]] = {}
     if phase == "train" and (accumulating := _accumulating(case)):
         rows, text, calls["compile"] = accumulating
-    if not takes_batch_size(variables(case, "evaluate" if is_validation else call)):
+    rows = rows - rows % replicas(model) or rows
+    if is_batched:
         remedy = keyword_remedy("smaller_batch", text, **calls)
         code = "\n".join(filter(None, [f"dataset.batch({rows})", remedy.code]))
         yield evolve(remedy, code=code, arguments={})
         return
-    calls = {call: {keyword: rows - rows % replicas(model) or rows}, **calls}
+    calls = {call: {keyword: rows}, **calls}
     if phase == "train" and (variables(case, "fit").get("validation_batch_size") or 0) > case.fitting_batch:
         calls[call]["validation_batch_size"] = case.fitting_batch
     yield keyword_remedy("smaller_batch", text, **calls)

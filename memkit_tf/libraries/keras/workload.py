@@ -8,6 +8,7 @@ from attrs import evolve
 from memkit.model import Phase, Tensor
 from memkit.model import format_size as size
 from memkit.plugins import Case, Footprint, Workload, imported
+from memkit_tf import internals
 from memkit_tf.libraries.keras import sizes
 
 _KERAS = r"(?:^|/)(?:tf_)?keras/"
@@ -47,7 +48,12 @@ def recognise(case: Case) -> Workload | None:
     if gathered := _gathered(case, call):
         return evolve(workload, situation="gathered_outputs", explanation=gathered)
     batch = _batch_size(case, call)
-    return evolve(workload, batch_size=batch, footprint=_footprint(case, model, batch, phase == "train"))
+    footprint = _footprint(case, model, batch, phase == "train")
+    workload, tensor = evolve(workload, batch_size=batch, footprint=footprint), case.failure.tensor
+    if not footprint.row_bytes and batch and tensor and (tensor.shape or ())[:1] == (batch // replicas(model),):
+        explanation = f"there was no room for an activation of this batch of {batch:,} ({tensor})"
+        return evolve(workload, situation="activations", explanation=explanation)
+    return workload
 
 
 def _shows(case: Case, sign: str) -> bool:
@@ -97,6 +103,8 @@ def _batch_size(case: Case, call: Mapping[str, Any]) -> int | None:
     flatten = imported("keras").tree.flatten
     if takes_batch_size(call):
         return int(min(call.get("batch_size") or _DEFAULT_BATCH, len(flatten(call["x"])[0])))
+    if rows := internals.rows_in_a_batch(call.get("x")):
+        return rows
     data = variables(case, "wrapper").get("data", call.get("data"))
     return next((int(part.shape[0]) for part in flatten(data) if len(getattr(part, "shape", ()))), None)
 

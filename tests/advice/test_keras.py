@@ -1,0 +1,97 @@
+"""Keras jobs that run out of memory, and finish with the first remedy."""
+
+import pytest
+from pasting import assert_cured, diagnosed, example, ids, run_job
+from rig import assert_shown
+
+pytestmark = pytest.mark.tensorflow
+
+IMAGES = "keras.Input([68, 68, 3]), Conv2D(256, 3), Conv2D(256, 3), GlobalMaxPooling2D(), Dense(1)"
+
+
+def job(layers, *lines, scope="contextlib.nullcontext()"):
+    return "\n".join(
+        [
+            "import contextlib, keras, numpy as np",
+            "from keras.layers import Conv2D, Dense, Embedding, Flatten, GlobalMaxPooling2D",
+            f"with {scope}:",
+            f"    model = keras.Sequential([{layers}])",
+            "    model.compile(optimizer='adam', loss='mse', jit_compile=False)",
+            "def rows(count): return np.zeros([count, *model.input_shape[1:]], 'f'), np.zeros([count, 1], 'f')",
+            *lines,
+        ]
+    )
+
+
+def test_a_step_under_xla_and_the_manual(simulated):
+    machine, source = simulated(8192), example("denoiser.py")
+    result = diagnosed(machine, source, "activations", "denoiser.py")
+    assert_shown("keras.md", result["shown"])
+    assert_cured(machine, source, result["diagnosis"])
+
+
+def test_the_batch_of_validation(simulated):
+    machine = simulated(2000)
+    source = job(IMAGES, "model.fit(*rows(10), batch_size=5, validation_data=rows(500), validation_batch_size=500)")
+    diagnosis = diagnosed(machine, source, "activations")["diagnosis"]
+    assert list(diagnosis["remedies"][0]["arguments"]["fit"]) == ["validation_batch_size"]
+    assert_cured(machine, source, diagnosis)
+
+
+def test_the_batch_of_predict_is_blamed_and_not_its_input(simulated):
+    machine, source = simulated(2000), job(IMAGES, "model.predict(rows(500)[0], batch_size=500)")
+    diagnosis = diagnosed(machine, source, "activations")["diagnosis"]
+    assert "drop_holder" not in ids(diagnosis)
+    assert_cured(machine, source, diagnosis)
+
+
+def test_the_outputs_of_predict(simulated):
+    machine, layers, data = simulated(1100), "keras.Input([100]), Embedding(9, 8), Dense(5000)", "x = rows(200)[0]"
+    diagnosis = diagnosed(machine, job(layers, data, "model.predict(x, batch_size=8)"), "gathered_outputs")["diagnosis"]
+    assert ids(diagnosis) == ["reduce_outputs"]
+    assert not run_job(machine, job(layers, data, diagnosis["remedies"][0]["code"]))
+
+
+@pytest.mark.parametrize(("units", "situation"), [(512, "weights"), (300, "optimizer_state")])
+def test_flatten_into_a_huge_dense_layer(simulated, units, situation):
+    layers = f"keras.Input([224, 224, 3]), Conv2D(32, 3), Flatten(), Dense({units}, name='fc1'), Dense(1)"
+    machine, source = simulated(8192), job(layers, "model.fit(*rows(8))")
+    result = diagnosed(machine, source, situation)
+    diagnosis = result["diagnosis"]
+    assert ("fc1" in diagnosis["remedies"][0]["text"], f"[1577088, {units}]" in result["shown"]) == (True, True)
+    assert sum(holder["bytes"] for holder in diagnosis["holders"]) < 8 << 30
+    assert not run_job(machine, source.replace("Flatten(),", diagnosis["remedies"][0]["code"] + "\n,"))
+
+
+def test_a_mirrored_strategy_gets_a_smaller_batch(simulated):
+    machine, strategy = simulated(2000, 2000), "__import__('tensorflow').distribute"
+    scope = f"{strategy}.MirroredStrategy(cross_device_ops={strategy}.ReductionToOneDevice()).scope()"
+    # Whole batches only: the size of a partial one is computed on the card, and the simulator computes nothing.
+    data = "dataset = __import__('tensorflow').data.Dataset.from_tensor_slices(rows(1)).repeat()"
+    source = job(IMAGES, data, "model.fit(dataset.batch(400, True).prefetch(1), steps_per_epoch=2)", scope=scope)
+    code = diagnosed(machine, source, "activations")["diagnosis"]["remedies"][0]["code"]
+    assert not run_job(machine, source.replace("dataset.batch(400", code.removesuffix(")")))
+
+
+@pytest.mark.torch
+@pytest.mark.cold
+def test_on_pytorch_the_effective_batch_is_kept_too(simulated):
+    machine, source = simulated(2000), job(IMAGES, "model.fit(*rows(240), batch_size=240)")
+    machine.environment["KERAS_BACKEND"] = "torch"
+    diagnosis = diagnosed(machine, source, "activations")["diagnosis"]
+    assert "gradient_accumulation_steps" in diagnosis["remedies"][0]["code"]
+    assert_cured(machine, source, diagnosis)
+
+
+def test_a_session_is_told_its_feeds_rows(simulated):
+    source = """
+        import numpy, tensorflow.compat.v1 as tf
+        tf.disable_eager_execution()
+        batch_size = 64
+        x = tf.placeholder("float32", [None, 256, 256, 1])
+        tf.Session().run(tf.reduce_max(tf.tile(x, [1, 1, 1, 128])), {x: numpy.zeros([batch_size, 256, 256, 1])})
+    """
+    machine = simulated(2000)
+    diagnosis = run_job(machine, source)["diagnosis"]
+    assert diagnosis["failure"]["libraries"] == ["tf.compat.v1"]
+    assert not run_job(machine, source.replace("batch_size = 64", diagnosis["remedies"][0]["code"]))
