@@ -74,7 +74,7 @@ def one_variable_holds_most(case: Case, figures: Figures) -> bool:
     holder = main_holder(case)
     if holder is None or holder.category != "other":
         return False
-    return holder.bytes >= max(figures.missing or 0, (figures.need or 0) * WORTH_SAVING)
+    return holder.bytes >= (figures.capacity or 0) * WORTH_SAVING and not case.fitting_batch
 
 
 def graphs_pile_up(case: Case, figures: Figures) -> bool:
