@@ -18,6 +18,7 @@ _DRIVER = """
         traceback.print_exc()
         if not (diagnosis := memkit.diagnose(error)):
             raise
+        print(flush=True)  # a progress bar may have left its line open
         tell(diagnosis=diagnosis, shown=str(diagnosis))
 """
 # Jobs build their models from a configuration, which takes the same keywords and needs no download.

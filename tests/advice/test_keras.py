@@ -33,7 +33,6 @@ def test_a_step_under_xla_and_the_manual(simulated):
 def test_the_batch_of_validation(simulated):
     machine = simulated(2000)
     source = job(IMAGES, "model.fit(*rows(10), batch_size=5, validation_data=rows(500), validation_batch_size=500)")
-    source = source.replace("jit_compile=False", "jit_compile=True")
     diagnosis = diagnosed(machine, source, "activations")["diagnosis"]
     assert list(diagnosis["remedies"][0]["arguments"]["fit"]) == ["validation_batch_size"]
     assert_cured(machine, source, diagnosis)
