@@ -91,6 +91,8 @@ def _as_plugins_tell(case: Case, figures: Figures) -> Account | None:
 
 def _by_the_tensor(case: Case, figures: Figures) -> Account | None:
     footprint = case.workload.footprint
+    if case.workload.is_ambiguous:
+        return None
     if footprint and footprint.row_bytes and case.fitting_batch:
         return None  # the step has been sized, which tells more than the shape of its last straw
     tensor = f" {case.failure.tensor}" if case.failure.tensor else ""

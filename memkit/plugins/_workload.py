@@ -72,6 +72,8 @@ class Workload:
     """Give one only where the frames or the figures show it."""
     explanation: str | None = None
     """The situation with its arithmetic. It completes "GPU 0 is out of memory: ..."."""
+    is_ambiguous: bool | None = None
+    """True where the failed tensor may not be what filled the device, so that memkit should not go by it."""
     batch_size: int | None = None
     mixed_precision: bool | None = None
     checkpointing: bool | None = None

@@ -70,6 +70,11 @@ def test_no_plugin_needs_its_framework_for_a_pasted_log(cpu):
     assert result == {"situations": [one[2] for one in LOGS], "warnings": [], "loaded": []}
 
 
+def test_loading_after_an_earlier_run_is_not_blamed_on_the_weights():
+    diagnosis = memkit.diagnose("  0%|          | 0/2 [00:00<?, ?it/s]\n" + log(LOADING, "torch/nn/module.py:_apply"))
+    assert (diagnosis.situation, diagnosis.remedies[0].code) == (None, "memkit.release()")
+
+
 def test_json_has_the_keywords_that_the_code_shows(cpu):
     output = cpu.command(*MEMKIT, "diagnose", "--json", stdin=log(LOADING)).stdout
     first = json.loads(output)["remedies"][0]

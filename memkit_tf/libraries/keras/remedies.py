@@ -1,6 +1,7 @@
 """The remedies in Keras's own keywords."""
 
 import inspect
+import math
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
@@ -122,7 +123,8 @@ def _settings_of(optimizer: Any) -> dict[str, object] | None:
         return None
     defaults = {name: parameter.default for name, parameter in inspect.signature(kind).parameters.items()}
     config = {name: value for name, value in optimizer.get_config().items() if name in defaults and name != "name"}
-    if not isinstance(config["learning_rate"], float):
+    # The rate is read from the card, where a failure may have spoilt it.
+    if not isinstance(config["learning_rate"], float) or not 0 < config["learning_rate"] < math.inf:
         return None
     config["learning_rate"] = float(f"{config['learning_rate']:.6g}")  # it was stored in 32 bits
     return {name: value for name, value in config.items() if value != defaults[name]}

@@ -27,6 +27,8 @@ _TRYING_KERNELS = r"(?i)autotun|conv(?:olution)? algorithm"
 _BESIDE_THE_BUFFER = 1.15
 # XLA fuses layers, but a buffer below this share of their outputs is not the whole step's.
 _LEAST_AFTER_FUSION = 0.3
+# PyTorch's segments never merge, so about this many blocks of the largest output's size are lost to holes.
+_HOLES_ON_PYTORCH = 2
 
 
 def variables(case: Case, function: str) -> Mapping[str, Any]:
@@ -117,6 +119,8 @@ def _footprint(case: Case, model: Any, batch: int | None, is_training: bool) -> 
     fixed = sizes.fixed_part(model, is_training=is_training).beside(case.holders)
     outputs = sizes.outputs_of(model)
     by_layers = sizes.row_bytes(outputs, is_training=is_training) // replicas(model) if outputs else None
+    if outputs and case.failure.framework == "torch":
+        fixed = evolve(fixed, hole_bytes=_HOLES_ON_PYTORCH * max(output.bytes for output in outputs))
     request = case.failure.requested_bytes
     is_whole_step = case.failure.format == "xla-device" and not case.trace.mentions(_TRYING_KERNELS)
     if not (is_whole_step and request and batch) or fixed.gradient_bytes > request / 2:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from attrs import evolve
+
 from memkit.model import Remedy
 from memkit.model import format_size as size
 from memkit.plugins import Advice, Case, Workload, imported, keyword_remedy
@@ -37,7 +39,7 @@ def _weights(case: Case) -> list[Any]:
 
 def recognise(case: Case) -> Workload:
     if not case.trace.is_live and steps_in_the_log(case) is not None:
-        return Workload(phase="load")  # an earlier run of this process may be what fills the card
+        return Workload(phase="load", is_ambiguous=True)  # an earlier run of this process may be what fills the card
     explanation = "the model's weights do not fit"
     if weights := _weights(case):
         count, total = sum(weight.numel() for weight in weights), sum(weight.nbytes for weight in weights)
@@ -46,7 +48,7 @@ def recognise(case: Case) -> Workload:
 
 
 def advise(case: Case) -> Advice:
-    return Advice(tuple(_remedies(case)), ruled_out=("split_batch", "smaller_batch"))
+    return Advice(tuple(_remedies(case)), ruled_out=("split_batch", "smaller_batch", "mixed_precision"))
 
 
 def _remedies(case: Case) -> Iterator[Remedy]:
@@ -58,6 +60,11 @@ def _remedies(case: Case) -> Iterator[Remedy]:
         text = "Or keep the rest of the model on the CPU, in 32 bits, which is much slower."
         config = "BitsAndBytesConfig(..., llm_int8_enable_fp32_cpu_offload=True)"
         yield Remedy("offload", text, config)
+        return
+    if case.workload.is_ambiguous and case.failure.memory == "device":
+        text = "The log shows training before this. If that run's model or error is still held, let go of it first."
+        yield Remedy("release_earlier_run", text, "memkit.release()")
+        yield evolve(_smaller_weights(case), id="smaller_weights")
         return
     has_device_map = bool(_variables(case).get("device_map"))
     if case.cause == "limit" and has_device_map:
