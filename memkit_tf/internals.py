@@ -5,8 +5,8 @@ import glob
 import inspect
 import threading
 import traceback
-from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -259,3 +259,21 @@ def rows_in_a_batch(dataset: Any) -> int | None:
                 return int(vars(dataset)[name])
         dataset = vars(dataset).get("_input_dataset")
     return None
+
+
+@contextmanager
+def no_lasting_rewrites() -> Iterator[None]:
+    """In this thread, turn off two of Grappler's rewrites that leave tensors as large as activations on the card.
+
+    One makes a constant of each block of zeros, such as dropout's. The other's temporary variables outlive a failure.
+    """
+    options = _private("eager.context").context().function_call_options
+    usual, config = map(imported("tensorflow").compat.v1.ConfigProto.FromString, [options.config_proto_serialized] * 2)
+    rewrites = config.graph_options.rewrite_options
+    rewrites.experimental_disable_compressed_tensor_optimization = True
+    rewrites.memory_optimization = rewrites.NO_MEM_OPT
+    options.config_proto_serialized = config
+    try:
+        yield
+    finally:
+        options.config_proto_serialized = usual

@@ -42,6 +42,9 @@ class StepGuard(Protocol):
             the earlier steps' attempts are then run again first.
         """
 
+    def count(self, phase: str) -> None:
+        """Count a step that ran whole without ``run``."""
+
     def join(
         self, outputs: Sequence[Any], pieces: Sequence[Piece], reduce: Callable[[Sequence[Any]], Any] | None = None
     ) -> Any:

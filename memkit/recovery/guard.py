@@ -99,7 +99,8 @@ class Guard:
                 attempts.free_memory()
                 position = 0
             elif position == len(steps) - 1:
-                self._count(phase, pieces)
+                self.count(phase)
+                self._count_pieces(phase, pieces)
                 return result  # type: ignore[no-any-return]
             else:
                 position += 1
@@ -130,11 +131,13 @@ class Guard:
     ) -> Any:
         return outputs[0] if len(pieces) == 1 else Joiner([one.rows for one in pieces], reduce=reduce).join(outputs)
 
-    def _count(self, phase: str, pieces: list[_Piece]) -> None:
-        tally = self._tallies[phase]
-        tally.steps += 1
+    def count(self, phase: str) -> None:
+        self._tallies[phase].steps += 1
+
+    def _count_pieces(self, phase: str, pieces: list[_Piece]) -> None:
         if len(pieces) == 1:
             return
+        tally = self._tallies[phase]
         self._splitters[phase].note_success()
         tally.split_steps += 1
         tally.rows = max(tally.rows, sum(piece.rows for piece in pieces))

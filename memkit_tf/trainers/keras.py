@@ -1,15 +1,17 @@
 """A Keras model: its train, test and predict functions go through the guard."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from itertools import islice
 from typing import Any
 
 from memkit.model import MemkitError
 from memkit.plugins import StepGuard, equal_pieces, imported, replaced
 from memkit_tf import internals
 from memkit_tf.trainers import probing
-from memkit_tf.trainers.steps import HOST, Evaluation, Prediction, Steps, Training
+from memkit_tf.trainers.graphs import HOST
+from memkit_tf.trainers.steps import Evaluation, Prediction, Steps
+from memkit_tf.trainers.training import Training
 
 _STEPS: dict[str, type[Steps]] = {
     "fit": Training,
@@ -41,11 +43,9 @@ class KerasKind:
         plain_function = getattr(model, steps_type.function_name)
         steps = vars(plain_function).get("memkit_steps") or steps_type(model)
         plain_function.memkit_steps = steps
-
-        def function(batches: Any) -> Any:
-            return steps.merge([steps.run(guard, one, device) for one in _next(batches, model.steps_per_execution)])
-
+        function = functools.partial(steps.run_next, guard, device=device)
         with ExitStack() as stack:
+            stack.callback(steps.let_go)
             stack.enter_context(replaced(model, **{steps_type.function_name: function}))
             if steps_type is Prediction:  # Keras ends by joining all outputs, on the default device
                 stack.enter_context(imported("tensorflow").device(HOST))
@@ -78,12 +78,3 @@ def _unsafe_features(model: Any) -> Iterator[tuple[str, str]]:
     for name in ("train_step", "make_train_function", "make_test_function", "make_predict_function"):
         if getattr(getattr(model, name), "__func__", None) is not getattr(keras.Model, name):
             yield f"a model with its own {name}", "there is no telling which part of it may be redone"
-
-
-def _next(batches: Any, count: int) -> Iterator[Any]:
-    """Keras takes ``StopIteration`` for the end of the data."""
-    found = list(islice(batches, count))
-    if not found:
-        raise StopIteration
-    keras, optional = imported("keras"), imported("tensorflow").experimental.Optional
-    return (keras.tree.map_structure(lambda one: None if isinstance(one, optional) else one, batch) for batch in found)

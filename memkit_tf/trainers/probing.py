@@ -8,7 +8,7 @@ from typing import Any
 
 from memkit.model import MemkitError
 from memkit.plugins import imported, replaced
-from memkit_tf.trainers.steps import HOST
+from memkit_tf.trainers.graphs import HOST
 
 # A dataset may have no end, so the longest rows are looked for in this many batches.
 _MOST_BATCHES = 1000

@@ -1,4 +1,4 @@
-"""Keras's three kinds of step, in a form that can fail and be redone.
+"""Keras's steps, in a form that can fail and be redone.
 
 When XLA runs out of memory it frees the variables that it was to update. So the weights are updated by a function of
 their own, after the gradients exist; and the other variables' buffers are held, which keeps XLA from taking them over.
@@ -7,16 +7,14 @@ first, only batches no larger than one that has fitted run with XLA. That also s
 """
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from typing import Any
 
-from memkit.plugins import Piece, StepGuard, imported, replaced
+from memkit.plugins import Piece, StepGuard, imported
 from memkit_tf import internals, trials
-from memkit_tf.trainers.graphs import Graphs
+from memkit_tf.trainers.graphs import HOST, Graphs
 from memkit_tf.trainers.means import Means
-from memkit_tf.trainers.sums import Sums
-
-HOST = "/CPU:0"
 
 
 class Steps:
@@ -30,7 +28,15 @@ class Steps:
         self._read_state: Callable[[], list[Any]] | None = None
         self._whole = self._new_whole_graph()
 
-    def run(self, guard: StepGuard, batch: Any, device: str | None) -> Any:
+    def run_next(self, guard: StepGuard, batches: Any, device: str | None) -> Any:
+        """Take the place of Keras's own function."""
+        return self._merge([self._run(guard, one, device) for one in _next(batches, self._model.steps_per_execution)])
+
+    def let_go(self) -> None:
+        """The call of Keras's method has ended."""
+
+    def _run(self, guard: StepGuard, batch: Any, device: str | None, failures: list[Exception] | None = None) -> Any:
+        """``failures`` has the error of a first attempt that was made already. It is emptied, to let go of that."""
         tf = imported("tensorflow")
         size = sum(math.prod(length or 1 for length in getattr(one, "shape", ())) for one in tf.nest.flatten(batch))
         with tf.device(device):
@@ -49,6 +55,8 @@ class Steps:
             restore()
 
         def attempt(pieces: Sequence[Piece]) -> tuple[Any]:
+            if failures:
+                raise failures.pop()
             batches = [piece.cut() for piece in pieces]
             with tf.device(device):
                 if len(pieces) > 1 or (self._has_failed and size > self._largest_whole):
@@ -97,9 +105,18 @@ class Steps:
     def _finish(self, result: Any) -> Any:
         return result
 
-    def merge(self, results: list[Any]) -> Any:
+    def _merge(self, results: list[Any]) -> Any:
         """The result of several steps in one execution. Logs are running totals, so the last has them all."""
         return results[-1]
+
+
+def _next(batches: Any, count: int) -> Iterator[Any]:
+    """Keras takes ``StopIteration`` for the end of the data."""
+    found = list(islice(batches, count))
+    if not found:
+        raise StopIteration
+    keras, optional = imported("keras"), imported("tensorflow").experimental.Optional
+    return (keras.tree.map_structure(lambda one: None if isinstance(one, optional) else one, batch) for batch in found)
 
 
 class Evaluation(Steps):
@@ -142,7 +159,7 @@ class Prediction(Steps):
         with imported("tensorflow").device(HOST):
             return guard.join(outputs, pieces)
 
-    def merge(self, results: list[Any]) -> Any:
+    def _merge(self, results: list[Any]) -> Any:
         tf = imported("tensorflow")
         return results[0] if len(results) == 1 else tf.nest.map_structure(lambda *all: tf.concat(all, 0), *results)
 
@@ -151,96 +168,3 @@ def _on_host(outputs: Any) -> Any:
     tf = imported("tensorflow")
     with tf.device(HOST):
         return tf.nest.map_structure(lambda one: one if one is None else tf.identity(one), outputs)
-
-
-class _Summed(NamedTuple):
-    """A step whose gradients wait in the sums."""
-
-    logs: Any
-
-
-class Training(Steps):
-    phase, function_name = "train", "train_function"
-
-    def __init__(self, model: Any) -> None:
-        super().__init__(model)
-        tf = imported("tensorflow")
-        self._weights: list[Any] = []
-        self._means = Means(model, self._graphs.for_pieces)
-        self._compiled_gradients = self._graphs.of(self._gradients, xla=True)
-        self._compiled_update = self._graphs.of(self._update, xla=True)
-        self._sums = Sums()
-        self._piece = self._graphs.for_pieces(self._add_piece)
-        self._update_from_sums = self._graphs.of(lambda: self._compiled_update(self._sums.take(self._weights)))
-        self._steps = 0
-        with tf.device(HOST):
-            self._updating_step = tf.Variable(0, dtype="int64", trainable=False)
-
-    def _gradients(self, batch: Any) -> tuple[Any, list[Any]]:
-        """Keras's own ``train_step``, with an optimizer that only takes note of the gradients."""
-        tf, optimizer = imported("tensorflow"), self._model.optimizer
-        gradients: list[Any] = []
-
-        def take_note(found: Sequence[Any], weights: Sequence[Any]) -> None:
-            if not optimizer.built:
-                with imported("keras").name_scope(optimizer.name, caller=optimizer):
-                    optimizer.build(weights)
-            self._weights = list(weights)
-            gradients.extend(None if one is None else tf.convert_to_tensor(one) for one in found)
-
-        with replaced(optimizer, apply=take_note):
-            return self._model.train_step(batch), gradients
-
-    def _update(self, gradients: list[Any]) -> None:
-        if gradients:
-            self._model.optimizer.apply(gradients, self._weights)
-
-    def _gradients_and_update(self, batch: Any, step: Any) -> Any:
-        """One call for both, since passing every gradient through Python would cost milliseconds."""
-        tf = imported("tensorflow")
-        logs, gradients = self._compiled_gradients(batch)
-        # Waiting for the call itself would wait only for its side effects, once TensorFlow has inlined it.
-        results = [tf.identity(one) for one in tf.nest.flatten((logs, gradients)) if one is not None]
-        with tf.control_dependencies(results):
-            has_begun_update = self._updating_step.assign(step, read_value=False)
-        with tf.control_dependencies([has_begun_update]):
-            self._compiled_update(gradients)
-        return logs
-
-    def _new_whole_graph(self) -> Any:
-        return self._graphs.of(self._gradients_and_update)
-
-    def _trace(self, batch: Any) -> None:
-        self._whole.get_concrete_function(batch, self._step_number())
-
-    def _step_number(self) -> Any:
-        return imported("numpy").int64(self._steps)
-
-    def _run_whole(self, batch: Any) -> Any:
-        self._steps += 1
-        try:
-            return self._whole(batch, self._step_number())
-        except imported("tensorflow").errors.OpError as error:
-            if int(self._updating_step) != self._steps:
-                raise
-            return error  # the weights are half updated, so the guard must not see it and retry
-
-    def _run_pieces(
-        self, guard: StepGuard, pieces: Sequence[Piece], batches: list[Any], restore: Callable[[], None]
-    ) -> Any:
-        with self._sums.started(self._model.trainable_weights):
-            logs = [self._piece(*arguments) for arguments in self._means.arguments(pieces, batches, restore)]
-        return _Summed(logs[-1])
-
-    def _add_piece(self, batch: Any, share: Any, totals: list[Any]) -> Any:
-        logs, gradients = self._means.scaled(self._gradients)(batch, share, totals)
-        self._sums.add(self._weights, gradients, share)
-        return logs
-
-    def _finish(self, result: Any) -> Any:
-        if isinstance(result, Exception):
-            raise result
-        if not isinstance(result, _Summed):
-            return result
-        self._update_from_sums()
-        return result.logs

@@ -60,6 +60,36 @@ def test_xla_loses_no_weights_and_predictions_gather_on_the_host(simulated):
     assert result["shape"] == [240_000, 2048]
 
 
+def test_a_long_batch_among_short_ones_is_redone_with_the_models_state_put_back(cpu):
+    result = cpu.run("""
+        import keras, numpy, tensorflow as tf
+        random = numpy.random.default_rng(0)
+        batches = [random.random([7, length, 3]).astype("f") for length in (2, 3, 2, 9, 3, 2)]
+        form = tf.TensorSpec([None, None, 3])
+        data = tf.data.Dataset.from_generator(lambda: ((x, x) for x in batches), output_signature=(form, form))
+        class Greedy(keras.layers.Layer):
+            def __init__(self, most):
+                super().__init__()
+                self.most, self.calls = most, self.add_weight([], "zeros", trainable=False)
+            def compute_output_shape(self, shape):
+                return shape
+            def call(self, x):
+                self.calls.assign_add(tf.cast(tf.shape(x)[0], "float32"))
+                size = tf.where(tf.size(x) > self.most, tf.constant(1 << 44, "int64"), 1)
+                return x + tf.reduce_sum(tf.fill([size], tf.stop_gradient(tf.floor(x[0, 0, 0] ** 2 / 99))))
+        outcomes = []
+        for protect, most in ((memkit.protect, 100), (lambda model: model, 999)):
+            keras.utils.set_random_seed(0)
+            model = protect(keras.Sequential([keras.Input([None, 3]), keras.layers.Dense(3), Greedy(most)]))
+            model.compile("adam", "mse", metrics=["mae"])
+            history = model.fit(data, epochs=2, verbose=0).history
+            outcomes.append(numpy.concatenate([*map(numpy.ravel, [*model.get_weights(), *history.values()])]))
+        tell(error=float(abs(outcomes[0] - outcomes[1]).max()))
+    """)
+    assert result["error"] < 1e-5
+    assert "2 of 12 training steps ran in pieces" in result.stderr
+
+
 def test_a_protected_model_still_saves_compiles_and_refuses_what_is_unsafe(cpu):
     result = cpu.run("""
         import keras, numpy, tensorflow as tf
