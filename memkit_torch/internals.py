@@ -129,8 +129,8 @@ def sync_buffers(wrapper: Any) -> None:
 # Transformers
 
 
-def call_before_generating(generator_type: Any, callback: Callable[[int | None], None]) -> None:
-    """Tell each ``generate``'s padding token, once its arguments and the model's defaults have been merged."""
+def call_before_generating(generator_type: Any, callback: Callable[[int | None, int], None]) -> None:
+    """Tell each ``generate``'s padding token and beams, once its arguments and the model's defaults are merged."""
     prepare = generator_type._prepare_special_tokens
 
     def prepare_and_tell(model: Any, generation_config: Any, *args: Any, **kwargs: Any) -> None:
@@ -138,7 +138,7 @@ def call_before_generating(generator_type: Any, callback: Callable[[int | None],
         padding, ends = generation_config._pad_token_tensor, generation_config._eos_token_tensor
         if (generation_config.num_beams or 1) > 1 and ends is not None and not padding:
             padding = ends[0]  # beam search takes a padding token of 0 for none
-        callback(None if padding is None else int(padding))
+        callback(None if padding is None else int(padding), generation_config.num_beams or 1)
 
     generator_type._prepare_special_tokens = prepare_and_tell
 

@@ -34,6 +34,8 @@ def _before_module(module: Any, inputs: tuple[Any, ...]) -> None:
         return
     if isinstance(module, internals.batch_norm_type()) and (module.training or module.running_mean is None):
         observer.batch_statistics(type(module).__name__)
+    if module.training and getattr(vars(module).get("config"), "output_router_logits", False):
+        observer.batch_statistics("The router's load-balancing loss")
     if isinstance(module, torch.nn.RNNBase | torch.nn.MultiheadAttention) and not module.batch_first:
         shape: Any = getattr(inputs[0], "shape", ()) if inputs else ()
         if len(shape) == 3:
@@ -44,8 +46,8 @@ def _before_module(module: Any, inputs: tuple[Any, ...]) -> None:
 def _report_generation(generator_type: type) -> None:
     """The hook stays, since another thread may be in a piece of its own."""
 
-    def report(padding: int | None) -> None:
+    def report(padding: int | None, beams: int) -> None:
         if observer := _observer.get():
-            observer.generation(padding)
+            observer.generation(padding, {"beam_indices": beams})
 
     internals.call_before_generating(generator_type, report)

@@ -192,7 +192,7 @@ class Board:
                 found.append(Entry(name, file.uid, record if file.is_fresh else evolve(record, holds={})))
         own = [(name, file) for name, file in unlocked if file.uid == os.geteuid()]
         # A process that was started with its files closed holds no lock, but still has its job's name.
-        survivors = _jobs_of_own_processes() - {entry.record.job for entry in found} if own else set()
+        survivors = jobs_of_own_processes().keys() - {entry.record.job for entry in found} if own else set()
         for name, file in own:
             if (record := parse(file.content)) and record.job in survivors:
                 found.append(Entry(name, file.uid, evolve(record, holds={})))
@@ -235,13 +235,14 @@ class Board:
             os.close(descriptor)
 
 
-def _jobs_of_own_processes() -> set[str]:
-    jobs = set()
+def jobs_of_own_processes() -> dict[str, int]:
+    """For each job, the first of its processes that this user can see."""
+    jobs: dict[str, int] = {}
     for pid in filter(str.isdecimal, os.listdir("/proc") if sys.platform == "linux" else ()):
         with suppress(OSError), open(f"/proc/{pid}/environ", "rb", buffering=0) as file:
             _, found, rest = (b"\0" + file.read()).partition(f"\0{JOB}=".encode())
             if found:
-                jobs.add(os.fsdecode(rest.partition(b"\0")[0]))
+                jobs.setdefault(os.fsdecode(rest.partition(b"\0")[0]), int(pid))
     return jobs
 
 

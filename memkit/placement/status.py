@@ -15,7 +15,7 @@ from memkit.machine.nvml import Card
 from memkit.model import DeviceUsage, LimitError, Process, Usage, format_size
 from memkit.model._text import page
 from memkit.model._value import Value
-from memkit.placement.board import Entry, folder, open_board
+from memkit.placement.board import Entry, folder, jobs_of_own_processes, open_board
 from memkit.placement.records import command_line
 from memkit.placement.room import Occupancy, Tenant, occupancy
 from memkit.placement.wording import user_name
@@ -133,8 +133,11 @@ def _process(process: Process, claimed: Mapping[int, int]) -> ProcessStatus:
 
 def _claim(tenant: Tenant) -> ProcessStatus:
     record = tenant.entry.record
+    pid = tenant.pids[0] if tenant.pids else record.pid
+    if not os.path.exists(f"/proc/{pid}"):  # the launcher has been killed, and its job runs on
+        pid = jobs_of_own_processes().get(record.job, pid)
     return ProcessStatus(
-        pid=tenant.pids[0] if tenant.pids else record.pid,
+        pid=pid,
         user=user_name(tenant.entry.uid),
         command=record.command,
         age_seconds=_seconds_since(record.since),

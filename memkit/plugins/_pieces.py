@@ -46,8 +46,12 @@ class PieceObserver(Protocol):
     def time_major(self, layer: str, steps: int, rows: int) -> None:
         """A layer is about to read its input's first axis as time, and its second as rows."""
 
-    def generation(self, padding: int | None) -> None:
-        """The model generates sequences, and fills the shorter ones with this token."""
+    def generation(self, padding: int | None, numbered: Mapping[str, int]) -> None:
+        """The model generates sequences, and fills the shorter ones with this token.
+
+        ``numbered`` names the outputs that count through the piece's rows, with how many numbers each row takes. They
+        are filled with -1.
+        """
 
 
 @runtime_checkable

@@ -21,6 +21,8 @@ _KEEP_LESS = " The finished pieces' outputs take the room: move each to the host
 _KEYWORD_WITH_ROWS = re.compile(
     r"\w*(attention_mask|padding_mask|input_ids|token_type_ids|position_ids)|labels|lengths"
 )
+# Lists of tokens that all rows share, however long they are.
+_SHARED_KEYWORD = re.compile(r"\w+_token_id|\w+_words_ids|\w*suppress_tokens|stop_strings|sequence_bias")
 
 
 def chunked(function: F, *, axis: int | None = None) -> F:
@@ -83,8 +85,9 @@ class _Chunker:
                     lambda piece: self._function(make_dataset(piece[0]), *arguments[1:], **options),
                 )
             return
-        batch = Batch(dict(enumerate(arguments)) or options, self._axis or 0)
-        with_rows = {name: value for name, value in options.items() if arguments and _has_rows(value, batch.rows)}
+        unshared = {name: value for name, value in options.items() if not _SHARED_KEYWORD.fullmatch(name)}
+        batch = Batch(dict(enumerate(arguments)) or unshared, self._axis or 0)
+        with_rows = {name: value for name, value in unshared.items() if arguments and _has_rows(value, batch.rows)}
         to_cut = {name: value for name, value in with_rows.items() if _is_known_to_have_rows(name, value)}
         if to_cut:
             batch = Batch({**batch.whole, **to_cut}, self._axis or 0)
@@ -133,7 +136,8 @@ class _Chunker:
         if sizes[0] != sizes[-1] and (outline := outputs.outline(*done[0])) == outputs.outline(*done[-1]):
             self._known_outline = outline
         try:
-            return outputs.Joiner(sizes, self._axis, observer.has_generated, observer.padding).join(values)
+            joiner = outputs.Joiner(sizes, self._axis, observer.has_generated, observer.padding, observer.numbered)
+            return joiner.join(values)
         except Exception as error:
             if attempts.curable(error):
                 attempts.add_diagnosis(error, f"Every piece ran, but joining them does not fit.{_KEEP_LESS}")

@@ -1,6 +1,6 @@
 """Decides what it means for a split batch when a backend sees a layer that mixes rows."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
 from memkit.model import MemkitError
@@ -14,6 +14,7 @@ class Observer:
         self.rows = 0
         self.has_generated = False
         self.padding: int | None = None
+        self.numbered: Mapping[str, int] = {}
 
     @contextmanager
     def piece(self, rows: int) -> Iterator[None]:
@@ -34,8 +35,8 @@ class Observer:
                 + self._say_axis
             )
 
-    def generation(self, padding: int | None) -> None:
-        self.has_generated, self.padding = True, padding
+    def generation(self, padding: int | None, numbered: Mapping[str, int]) -> None:
+        self.has_generated, self.padding, self.numbered = True, padding, numbered
 
 
 SAY_AXIS = "Give axis=1 if the rows are on the second axis, or axis=0 if they really are on the first."

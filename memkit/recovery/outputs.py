@@ -1,9 +1,10 @@
 """Joins the outputs of a batch's pieces into what the whole batch would have given."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
-from attrs import frozen
+from attrs import evolve, field, frozen
 
 from memkit.model import MemkitError
 from memkit.plugins import SplitsBatches
@@ -49,6 +50,8 @@ class Joiner:
     """Where the user says that the inputs have their rows. The outputs may then have theirs on any axis."""
     has_generated: bool = False
     padding: int | None = None
+    numbered: Mapping[str, int] = field(factory=dict)
+    """The generated outputs that count through a piece's rows, with how many numbers each row takes."""
     reduce: Callable[[Sequence[Any]], Any] | None = None
     """Combines single numbers, which are otherwise refused."""
 
@@ -79,7 +82,16 @@ class Joiner:
         if not unpacked or len({len(parts) for parts, _ in unpacked}) > 1:
             raise MemkitError(f"Cannot join the pieces' outputs of type {type(outputs[0]).__name__}. {_ONE_ROW_EACH}")
         rebuild = unpacked[0][1]
-        return rebuild([self.join(column) for column in zip(*(parts for parts, _ in unpacked), strict=True)])
+        columns = list(zip(*(parts for parts, _ in unpacked), strict=True))
+        names = dict(enumerate(outputs[0])) if self.numbered and isinstance(outputs[0], Mapping) else {}
+        return rebuild([self._join_named(names.get(index), column) for index, column in enumerate(columns)])
+
+    def _join_named(self, name: Any, column: Sequence[Any]) -> Any:
+        if name not in self.numbered:
+            return self.join(column)
+        starts = accumulate((size * self.numbered[name] for size in self.sizes), initial=0)
+        renumbered = [numbers + (numbers >= 0) * start for numbers, start in zip(column, starts, strict=False)]
+        return evolve(self, padding=-1).join(renumbered)
 
     def _has_item_per_row(self, outputs: Sequence[Any]) -> bool:
         if list(map(len, outputs)) != list(self.sizes):

@@ -128,7 +128,7 @@ class _Steps:
                 parameter.grad = None
 
         def run_piece(piece: Piece, is_rehearsal: bool) -> Any:
-            output = self._plain_step(piece.cut(), *args)
+            output = self._plain_step(piece.cut(), *_marked(args, piece))
             loss = output.get("loss") if isinstance(output, Mapping) else output
             if not is_rehearsal and isinstance(loss, imported("torch").Tensor):  # Lightning complains of anything else
                 self._backward(loss * (piece.share / trainer.accumulate_grad_batches), optimizer)
@@ -157,7 +157,7 @@ class _Steps:
         phase = _INFERENCE_STEPS[name]
 
         def run_piece(piece: Piece, is_rehearsal: bool) -> Any:
-            output = plain_step(piece.cut(), *args)
+            output = plain_step(piece.cut(), *_marked(args, piece))
             if phase == "predict" and piece.share < 1:
                 return internals.map_tensors(lambda tensor: tensor.cpu(), output)
             return output
@@ -194,9 +194,19 @@ class _Steps:
         return self._guard.join(outputs, pieces, functools.partial(_reduced, pieces))
 
 
+class _Index(int):
+    """The index of a batch or a loader, which is no count when a step returns it."""
+
+
+def _marked(indexes: Sequence[Any], piece: Piece) -> list[Any]:
+    return [_Index(one) if piece.share < 1 and type(one) is int else one for one in indexes]
+
+
 def _reduced(pieces: Sequence[Piece], numbers: Sequence[Any]) -> Any:
     """A whole number is taken for a count, such as of right answers, and any other for a mean."""
     first = numbers[0]
+    if isinstance(first, _Index):
+        return int(first)
     is_count = isinstance(first, int) or "int" in str(getattr(first, "dtype", ""))
     return sum(numbers) if is_count else weighted_mean(numbers, pieces)
 

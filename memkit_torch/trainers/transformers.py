@@ -153,10 +153,19 @@ class _Evaluation:
     def _joined(self, outputs: list[Any], pieces: Sequence[Piece]) -> Any:
         losses, logits, labels = (None if column[0] is None else list(column) for column in zip(*outputs, strict=True))
         outputs.clear()
-        joined, args = _concatenated(logits), self._trainer.args
+        joined, args = logits and _joined_logits(logits, pieces), self._trainer.args
         if args.world_size > 1 or args.batch_eval_metrics:
             joined = internals.map_tensors(lambda tensor: tensor.to(args.device), joined)
         return losses and weighted_mean(losses, pieces), joined, _concatenated(labels)
+
+
+def _joined_logits(logits: list[Any], pieces: Sequence[Piece]) -> Any:
+    """Beside its logits a model may return a single number for the batch, such as a router's loss."""
+    if type(logits[0]) is tuple:
+        columns = [list(column) for column in zip(*logits, strict=True)]
+        logits.clear()
+        return tuple(_joined_logits(column, pieces) for column in columns)
+    return weighted_mean(logits, pieces) if getattr(logits[0], "ndim", None) == 0 else _concatenated(logits)
 
 
 def _on_host(value: Any) -> Any:

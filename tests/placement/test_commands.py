@@ -66,6 +66,8 @@ def test_a_job_whose_launcher_is_killed_keeps_its_claim_and_its_output(simulated
     first.stdout.readline()
     first.kill()
     first.wait()
+    (claim,) = json.loads(machine.command(*MEMKIT, "status", "--json").stdout)["devices"][0]["claims"]
+    assert os.path.exists(f"/proc/{claim['pid']}")
     second = [*RUN, "--max-memory", "5GiB", "--devices", "0", "--timeout"]
     assert "Gave up after 0.1 s" in machine.command(*second, "0.1", "--", "true", status=2).stderr
     first.stdin.write("\n")

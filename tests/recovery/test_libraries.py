@@ -120,12 +120,16 @@ def test_encodings_caches_and_generated_rows_of_unequal_length(cpu):
         tell(same=[generate(memkit.chunked(limited), **case).equal(one) for case, one in zip(cases, whole)])
         as_dict = generate(memkit.chunked(limited), **cases[0], return_dict_in_generate=True)
         tell(as_dict=as_dict.sequences.equal(whole[0]), widths=len(widths))
+        beams = dict(cases[3], return_dict_in_generate=True, use_cache=False)
+        by_keyword = memkit.chunked(lambda input_ids, **options: limited(input_ids, **options))
+        found = by_keyword(**batch, max_new_tokens=9, **beams).beam_indices
+        tell(beams=found.equal(generate(model.generate, **beams).beam_indices))
         model.model.embed_tokens.register_forward_pre_hook(lambda _, ids: fail_above(6, ids[0].numel() // 2 * 2))
         tell(cache=torch.allclose(next_logits(memkit.chunked(model)), expected, atol=1e-4))
     """)
     assert result["same"] == [True] * 4
     assert result["widths"] > 1
-    assert (result["as_dict"], result["cache"]) == (True, True)
+    assert (result["as_dict"], result["beams"], result["cache"]) == (True, True, True)
 
 
 @pytest.mark.tensorflow

@@ -39,7 +39,7 @@ SETUP = """
             def validation_step(self, batch, index):
                 self.log("val", nn.functional.cross_entropy(self(batch["x"]), batch["y"]), batch_size=len(batch["y"]))
             def predict_step(self, batch, index):
-                return self(batch["x"]), batch["name"]
+                return self(batch["x"]), (batch["name"], index)
             def configure_optimizers(self):
                 optimizer = torch.optim.SGD(self.parameters(), lr=0.3, momentum=0.9)
                 schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)

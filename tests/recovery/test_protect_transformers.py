@@ -83,6 +83,21 @@ def test_ten_steps_with_masked_labels_match_the_uncapped_run(cpu):
     assert "TrainingArguments(per_device_eval_batch_size=3)" in result.stderr
 
 
+def test_a_routers_loss_is_pointed_out_and_stays_one_number_a_batch(cpu):
+    result = cpu.run(f"""
+        {SETUP}
+        sizes_of = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2, vocab_size=64)
+        config = transformers.MixtralConfig(**sizes_of, num_key_value_heads=2, output_router_logits=True)
+        trainer = memkit.protect(make(lambda: transformers.MixtralForCausalLM(config), max_steps=1))
+        cap_host(75)
+        with warned() as warnings:
+            trainer.train()
+        tell(warnings=warnings, batches=len(trainer.predict(rows[:20]).predictions[0]))
+    """)
+    assert ["load-balancing loss" in text for text in result["warnings"]] == [True]
+    assert result["batches"] == 3
+
+
 def test_pieces_grow_again_once_the_memory_is_back(cpu):
     result = cpu.run(f"""
         {SETUP}
