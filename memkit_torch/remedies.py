@@ -136,3 +136,8 @@ def _host(case: Case) -> Iterator[Remedy]:
         yield Remedy("fewer_workers", "Run fewer ranks on each machine.")
     else:
         yield Remedy("fewer_workers", "", loader.format("num_workers=0"))
+
+
+def in_pieces(batch: int, rows: int, pieces: int) -> str:
+    text = f"Run the batch of {batch} as {pieces} pieces of {rows}, which fit."
+    return text if rows * pieces == batch else f"{text} That makes it {rows * pieces}."

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from attrs import evolve, frozen
 
 from memkit.diagnosis.api import is_oom
-from memkit.estimation.progress import MOST_PASSES, Progress
+from memkit.estimation.progress import FEWEST_STEPS, MOST_PASSES, Progress
 from memkit.estimation.uploads import stop_uploads
 from memkit.machine import confinement
 from memkit.model import Device, Diagnosis, format_size
@@ -134,6 +134,8 @@ class _Agent:
     def leave(self) -> None:
         if not self._diagnosis:  # the program may have put its own hook in place of memkit's
             hooks.explain_uncaught(getattr(sys, "last_value", None))
+        if 0 < self.steps < FEWEST_STEPS and not hasattr(sys, "last_value"):
+            self.note(f"The job ended by itself after step {self.steps}. If it should have gone on, it can need more.")
         self._report(None)
         if not hasattr(sys, "last_value"):
             self._mailbox.leave(FINISHED)

@@ -9,7 +9,7 @@ from memkit.model import Phase, Remedy
 from memkit.model import format_size as size
 from memkit.plugins import Advice, Case, Workload, equal_pieces, keyword_remedy
 from memkit_torch import internals
-from memkit_torch.remedies import PROTECT, has_bfloat16
+from memkit_torch.remedies import PROTECT, has_bfloat16, in_pieces
 from memkit_torch.sizing.optimizers import with_adafactor
 from memkit_torch.sizing.rehearsal import tensors_in
 
@@ -66,7 +66,7 @@ def _ruled_out(case: Case) -> Iterator[str]:
     if case.trace.find(r"memkit_torch/trainers/|loops/optimization/manual\.py"):
         yield "split_batch"
     footprint, capacity = case.workload.footprint, case.capacity_bytes
-    if footprint and capacity and not with_adafactor(footprint, case.workload.model).fits(capacity):
+    if footprint and capacity and not with_adafactor(footprint, case.workload.model, in_place=True).fits(capacity):
         yield "lighter_optimizer"
 
 
@@ -105,7 +105,7 @@ def _smaller_batch(case: Case, trainer: Any) -> Remedy:
         return keyword_remedy("smaller_batch", text, DataLoader={"batch_size": fitting})
     effective = batch * trainer.accumulate_grad_batches
     rows, pieces = equal_pieces(effective, fitting)
-    text = f"Run the batch of {effective} as {pieces} pieces of {rows}, which fit."
+    text = in_pieces(effective, rows, pieces)
     if any(isinstance(module, internals.batch_norm_type()) for module in model.modules()):
         text += f" BatchNorm will then see {rows} rows at a time."
     calls: dict[str, Mapping[str, object]] = {

@@ -47,13 +47,17 @@ def cost_of(optimizer: Any) -> OptimizerCost | None:
     )
 
 
-def with_adafactor(footprint: Footprint, model: Any, *, halved: bool = False) -> Footprint:
-    """The same step with an optimizer that keeps almost no state, and perhaps with the weights in 16 bits."""
+def with_adafactor(footprint: Footprint, model: Any, *, halved: bool = False, in_place: bool = False) -> Footprint:
+    """The same step with an optimizer that keeps almost no state, and perhaps with the weights in 16 bits.
+
+    PyTorch's own Adafactor works ``in_place``, and Transformers' does not.
+    """
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     second, largest = [0, 0, *sorted(weight.numel() for weight in trained)][-2:]
     # It works on one weight at a time, in 32 bits, and still has the last weight's update.
     is_narrow = halved or any(weight.element_size() < 4 for weight in trained)
-    update = 4 * ((4 if is_narrow else 2) * largest + second)
+    copies = 4 if is_narrow else 2
+    update = 4 * ((1 if in_place else copies) * largest + second)
     lighter = evolve(footprint, optimizer_bytes=0, update_bytes=update)
     if not halved:
         return lighter

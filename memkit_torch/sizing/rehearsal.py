@@ -138,8 +138,11 @@ class _Ledger:
             return
         if is_softmax and len(shape) >= 3 and shape[-1] == shape[-2]:
             self._score_shapes.add(_flattened(shape))
-        self._change(storage.nbytes(), shape)
-        weakref.finalize(storage, self._change, -storage.nbytes(), shape)
+        size = storage.nbytes()
+        if tensor.numel() % _ROWS == 0:
+            size += -size % _ROWS  # where rows are padded, as in an attention bias, the last lacks its padding
+        self._change(size, shape)
+        weakref.finalize(storage, self._change, -size, shape)
 
     def _change(self, size: int, shape: tuple[int, ...]) -> None:
         self._changes.append(_Change(size, shape))

@@ -52,6 +52,12 @@ def test_an_encoder_and_a_decoder_that_fill_a_cache_while_they_train(simulated):
     assert diagnosis["remedies"][1]["code"] == "memkit.protect(trainer)"
 
 
+def test_an_attention_bias_whose_rows_are_padded_counts_for_each_row(simulated):
+    machine = simulated(3100)
+    source = training(T5, "[1433] * 28", "per_device_train_batch_size=14", labels="ids[:, :41].contiguous()")
+    assert_cured(machine, source, diagnosed(machine, source, "activations")["diagnosis"])
+
+
 def test_adapters_in_16_bits_are_offered_nothing_that_is_on(simulated):
     machine = simulated(2900)
     adapt = "import peft; model = peft.get_peft_model(model, peft.LoraConfig(task_type='CAUSAL_LM'))"
@@ -119,6 +125,18 @@ def test_the_cache_of_generate(simulated):
     assert_cured(machine, source, diagnosed(machine, source, "kv_cache")["diagnosis"])
 
 
+def test_the_scores_that_generate_keeps(simulated):
+    machine = simulated(1500)
+    source = job(
+        llama(1, "dtype=torch.float16"),
+        "def stop(ids, scores):",
+        "    return scores if ids.shape[1] < 14 else exit()",
+        "ids, options = torch.ones(900, 2, dtype=int, device='cuda'), dict(logits_processor=[stop], max_new_tokens=13)",
+        "model.generate(ids, **options, eos_token_id=None, return_dict_in_generate=True, output_scores=True)",
+    )
+    assert_cured(machine, source, diagnosed(machine, source, "gathered_outputs")["diagnosis"])
+
+
 def test_a_sweep_that_keeps_its_trainers(simulated):
     sweep = job(
         "None",
@@ -144,3 +162,9 @@ def test_loading_a_model_that_is_too_large_for_the_card_or_the_cap(simulated):
     diagnosis = diagnosed(large, capped, "weights")["diagnosis"]
     assert "max_memory" in diagnosis["remedies"][0]["arguments"]["from_pretrained"]
     assert_cured(large, capped, diagnosis)
+    first = "import memkit; memkit.limit(max_memory='700MiB')\nfrom transformers import LlamaForCausalLM as Llama\n"
+    first += "load = Llama.from_pretrained; first = load('saved', device_map='cuda')"
+    source = job("None", first, "Llama.from_pretrained('saved', device_map='cuda')")
+    diagnosis = diagnosed(large, source, "weights")["diagnosis"]
+    assert "of other models" in " ".join(diagnosis["evidence"])
+    assert_cured(large, source, diagnosis)

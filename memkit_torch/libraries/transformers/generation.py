@@ -36,7 +36,9 @@ def recognise(case: Case) -> Workload:
     model, prompt = variables.get("self"), variables.get("input_ids")
     config = models.text_config(model)
     if prompt is not None and hasattr(config, "num_attention_heads") and not config.is_encoder_decoder:
-        return _sized(case, model, config, tuple(prompt.shape), variables["generation_config"].max_length)
+        settings = variables["generation_config"]
+        workload = _sized(case, model, config, tuple(prompt.shape), settings.max_length)
+        return _with_scores(case, workload, settings, settings.max_length - prompt.shape[1], config.vocab_size)
     if case.trace.find(_IN_THE_CACHE):
         return Workload(phase="generate", situation="kv_cache", explanation="the cache of keys and values cannot grow")
     return Workload(phase="generate")
@@ -67,7 +69,30 @@ def _sized(case: Case, model: Any, config: Any, prompt: tuple[int, ...], longest
     return evolve(workload, footprint=footprint, situation="kv_cache", explanation=explanation)
 
 
+def _kept_outputs(settings: Any) -> list[str]:
+    asked = [name for name in ("output_scores", "output_logits") if getattr(settings, name, False)]
+    return asked if getattr(settings, "return_dict_in_generate", False) else []
+
+
+def _with_scores(case: Case, workload: Workload, settings: Any, new_tokens: int, words: int) -> Workload:
+    """Where asked to, generate keeps a number in 32 bits for every word at every step."""
+    kept, footprint, rows = _kept_outputs(settings), workload.footprint, workload.batch_size
+    if not kept or not footprint or not rows:
+        return workload
+    row_bytes = len(kept) * new_tokens * words * 4
+    workload = evolve(workload, footprint=evolve(footprint, row_bytes=(footprint.row_bytes or 0) + row_bytes))
+    if row_bytes < (footprint.row_bytes or 0):
+        return workload
+    arithmetic = f"{rows:,} rows × {new_tokens:,} new tokens × {words:,} words × {4 * len(kept)} bytes"
+    explanation = f"with {' and '.join(kept)}, generate keeps up to {size(rows * row_bytes)} ({arithmetic})"
+    return evolve(workload, situation="gathered_outputs", explanation=explanation)
+
+
 def advise(case: Case) -> Advice:
+    if case.situation == "gathered_outputs":
+        unasked = dict.fromkeys(_kept_outputs(_variables(case).get("generation_config")), False)
+        text = "Do not keep the scores. If you need them, take fewer prompts at a time, and move them to the host."
+        return Advice((keyword_remedy("reduce_outputs", text, generate=unasked),), ruled_out=("offload",))
     return Advice(tuple(_remedies(case)), ruled_out=("split_batch",))
 
 

@@ -16,6 +16,7 @@ _LOADING = r"transformers/(?:modeling_utils\.py:(?:from_pretrained|_from_config|
 _KILLED_WHILE_LOADING = r"Loading (?:checkpoint shards|weights): +\d{1,2}%(?![\s\S]*Loading [a-z ]+: 100%)"
 # The share of the pool that weights may take, so that a short input still runs.
 _ROOM_FOR_WEIGHTS = 0.85
+_WORTH_NAMING = 0.1
 _FOUR_BITS = "BitsAndBytesConfig(load_in_4bit=True)"
 
 
@@ -37,6 +38,18 @@ def _weights(case: Case) -> list[Any]:
     return list(model.parameters()) if hasattr(model, "parameters") else []
 
 
+def _other_weights(case: Case) -> int:
+    """What models that were loaded earlier hold on the device."""
+    held = sum(holder.bytes for holder in case.holders if holder.category in ("parameters", "gradients", "optimizer"))
+    own = sum(weight.nbytes for weight in _weights(case) if weight.device.type not in ("cpu", "meta"))
+    return max(held - own, 0) if case.failure.memory == "device" and _weights(case) else 0
+
+
+def _room(case: Case) -> int:
+    """What this model's weights may take."""
+    return int(max((case.capacity_bytes or 0) - _other_weights(case), 0) * _ROOM_FOR_WEIGHTS)
+
+
 def recognise(case: Case) -> Workload:
     if not case.trace.is_live and steps_in_the_log(case) is not None:
         return Workload(phase="load", is_ambiguous=True)  # an earlier run of this process may be what fills the card
@@ -44,6 +57,8 @@ def recognise(case: Case) -> Workload:
     if weights := _weights(case):
         count, total = sum(weight.numel() for weight in weights), sum(weight.nbytes for weight in weights)
         explanation = f"the model's weights take {size(total)} ({count:,} × {total / count:.2g} bytes)"
+        if (others := _other_weights(case)) > total * _WORTH_NAMING:
+            explanation += f", beside {size(others)} of other models'"
     return Workload(phase="load", situation="weights", explanation=explanation)
 
 
@@ -82,12 +97,12 @@ def _offloading(case: Case) -> dict[str, str]:
         return {"device_map": '"auto"'}
     import psutil
 
-    on_card, on_host = int(case.capacity_bytes * _ROOM_FOR_WEIGHTS) >> 20, psutil.virtual_memory().available >> 20
+    on_card, on_host = _room(case) >> 20, psutil.virtual_memory().available >> 20
     return {"device_map": '"auto"', "max_memory": f'{{{device.index}: "{on_card}MiB", "cpu": "{on_host}MiB"}}'}
 
 
 def _smaller_weights(case: Case) -> Remedy:
-    weights, room = _weights(case), (case.capacity_bytes or 0) * _ROOM_FOR_WEIGHTS
+    weights, room = _weights(case), _room(case)
     halved = 2 * sum(weight.numel() for weight in weights)
     is_narrow = case.trace.mentions("float16") or "16" in str(_variables(case).get("dtype"))
     if weights:

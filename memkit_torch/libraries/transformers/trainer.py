@@ -10,7 +10,7 @@ from memkit.model import format_size as size
 from memkit.plugins import Advice, Case, Footprint, Workload, equal_pieces, keyword_remedy
 from memkit_torch.libraries.transformers import models
 from memkit_torch.libraries.transformers.loading import sixteen_bits
-from memkit_torch.remedies import PROTECT, has_bfloat16
+from memkit_torch.remedies import PROTECT, has_bfloat16, in_pieces
 from memkit_torch.sizing.optimizers import with_adafactor
 from memkit_torch.sizing.rehearsal import tensors_in
 
@@ -141,7 +141,7 @@ def _for_outputs(case: Case) -> Iterator[Remedy]:
     logits = "(logits[0] if isinstance(logits, tuple) else logits)"
     if outputs is not None:
         logits = "logits[0]" if isinstance(outputs, tuple) else "logits"
-    text = "Keep only the predicted token of each position. compute_metrics then gets token ids, not logits."
+    text = "Keep only the predicted token of each position. compute_metrics then gets token ids: remove its argmax."
     reduction = {"preprocess_logits_for_metrics": f"lambda logits, labels: {logits}.argmax(-1)"}
     yield keyword_remedy("reduce_outputs", text, Trainer=reduction)
     text = "If the metric needs the logits themselves, move them to the host as they come. They must fit in RAM."
@@ -181,7 +181,7 @@ def _for_the_batch(case: Case, args: Any) -> Iterator[Remedy]:
 def _keeping_the_batch(args: Any, arguments: Mapping[str, int]) -> str:
     effective = args.per_device_train_batch_size * args.gradient_accumulation_steps
     rows, pieces = arguments.values()
-    return f"Run the batch of {effective} as {pieces} pieces of {rows}, which fit."
+    return in_pieces(effective, rows, pieces)
 
 
 def _for_the_optimizer(case: Case, args: Any) -> Iterator[Remedy]:
