@@ -60,6 +60,7 @@ def _shares(text: str) -> dict[str, float]:
 
 
 def execute(options: argparse.Namespace) -> int:
+    sys.stdout.flush()  # what a sitecustomize has printed belongs before the command's output
     from memkit.launch.launcher import CannotStart, launch
     from memkit.launch.settings import Settings
     from memkit.model import MemkitError, MemkitWarning

@@ -15,7 +15,7 @@ _BATCH_NORM_ROWS = 12
 
 class SessionsBackend:
     name = "tf.compat.v1"
-    module = "tensorflow"
+    module = None
     contract = 1
 
     def recognise(self, case: Case) -> Workload | None:

@@ -12,7 +12,7 @@ with FSDP.state_dict_type(model, StateDictType.FULL_STATE_DICT, config): state =
 
 class FsdpBackend:
     name = "fsdp"
-    module = "torch"
+    module = None
     contract = 1
 
     def recognise(self, case: Case) -> Workload | None:

@@ -5,7 +5,7 @@ from memkit_tf.libraries.keras import remedies, workload
 
 class KerasBackend:
     name = "keras"
-    module = "keras"
+    module = None  # it comes with TensorFlow, and is no framework of its own
     contract = 1
 
     recognise = staticmethod(workload.recognise)

@@ -51,7 +51,8 @@ def _room(case: Case) -> int:
 
 
 def recognise(case: Case) -> Workload:
-    if not case.trace.is_live and steps_in_the_log(case) is not None:
+    is_refused = case.failure.format in (DOES_NOT_FIT, FITS_NOWHERE)
+    if not case.trace.is_live and not is_refused and steps_in_the_log(case) is not None:
         return Workload(phase="load", is_ambiguous=True)  # an earlier run of this process may be what fills the card
     explanation = "the model's weights do not fit"
     if weights := _weights(case):
