@@ -60,7 +60,8 @@ class Registry:
 
     def discover(self) -> None:
         # memkit's own entry points come first, so that a plugin cannot take their names.
-        for source, point in sorted(_entry_points(self), key=lambda found: (found[0] != "memkit-ml", found[0])):
+        points = sorted(_entry_points(self), key=lambda found: (found[0] != "memkit-ml", found[0], found[1].name))
+        for source, point in points:
             try:
                 self.add(point.load(), source)
             except (Exception, SystemExit) as error:

@@ -99,3 +99,8 @@ def test_backends_lists_versions_and_capabilities(cpu, framework):
     }
     assert listed[framework]["framework_version"].startswith("2.")
     assert {"ReadsMessages", "AppliesLimits", "ListsHolders"} <= set(listed[framework]["capabilities"])
+
+
+def test_the_backends_come_in_the_same_order_in_every_process(cpu):
+    program = "tell(names=[backend.name for backend in memkit.backends()])"
+    assert len({tuple(cpu.run(program, PYTHONHASHSEED=seed)["names"]) for seed in "123"}) == 1
