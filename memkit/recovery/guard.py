@@ -77,7 +77,7 @@ class Guard:
         self._tallies: dict[str, _Tally] = defaultdict(_Tally)
         self._accumulated: list[_Step] = []
         self._has_announced = self._has_warned = False
-        self._advised: set[str] = set()
+        self._advised: set[tuple[str, str]] = set()
 
     def run(
         self,
@@ -161,9 +161,12 @@ class Guard:
         tallies, self._accumulated = self._tallies, []
         self._tallies = defaultdict(_Tally)
         for phase, tally in tallies.items():
-            if not tally.split_steps or (code := settings(phase, tally.rows, tally.fitting_rows)) in self._advised:
+            if not tally.split_steps:
                 continue
-            self._advised.add(code)
+            code = settings(phase, tally.rows, tally.fitting_rows)
+            if (phase, code) in self._advised:
+                continue
+            self._advised.add((phase, code))
             attempts.log.warning(
                 "memkit: %d of %d %s steps ran in pieces, after %d failed attempt(s). To need none, use:\n    %s",
                 *(tally.split_steps, tally.steps, _STEP_NAMES[phase], tally.failures, code),

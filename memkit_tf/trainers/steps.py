@@ -37,8 +37,7 @@ class Steps:
 
     def _run(self, guard: StepGuard, batch: Any, device: str | None, failures: list[Exception] | None = None) -> Any:
         """``failures`` has the error of a first attempt that was made already. It is emptied, to let go of that."""
-        tf = imported("tensorflow")
-        size = sum(math.prod(length or 1 for length in getattr(one, "shape", ())) for one in tf.nest.flatten(batch))
+        tf, size = imported("tensorflow"), numbers_in(batch)
         with tf.device(device):
             held = (self._read_state or self._prepare(batch))()
 
@@ -108,6 +107,11 @@ class Steps:
     def _merge(self, results: list[Any]) -> Any:
         """The result of several steps in one execution. Logs are running totals, so the last has them all."""
         return results[-1]
+
+
+def numbers_in(batch: Any) -> int:
+    parts = imported("tensorflow").nest.flatten(batch)
+    return sum(math.prod(length or 1 for length in getattr(part, "shape", ())) for part in parts)
 
 
 def _next(batches: Any, count: int) -> Iterator[Any]:

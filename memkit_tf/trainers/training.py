@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from memkit.plugins import Piece, StepGuard, imported, replaced
-from memkit_tf.trainers.feeding import Feeder, can_feed
 from memkit_tf.trainers.graphs import HOST
 from memkit_tf.trainers.means import Means
-from memkit_tf.trainers.steps import Steps
+from memkit_tf.trainers.slices import GatheredSlices, Slices, packed, unpacked
+from memkit_tf.trainers.steps import Steps, numbers_in
 from memkit_tf.trainers.sums import Sums
+from memkit_tf.trainers.undoable import UndoableStep
 
 
 class _Summed(NamedTuple):
@@ -27,48 +28,41 @@ class Training(Steps):
         self._means = Means(model, self._graphs.for_pieces)
         self._compiled_gradients = self._graphs.of(self._gradients, xla=True)
         self._compiled_update = self._graphs.of(self._update, xla=True)
-        self._sums = Sums()
+        self._sums, self._slices = Sums(), GatheredSlices()
         self._piece = self._graphs.for_pieces(self._add_piece)
-        self._update_from_sums = self._graphs.of(lambda: self._compiled_update(self._sums.take(self._weights)))
+        self._update_after_pieces = self._graphs.of(self._update_from_sums)
         self._steps = 0
-        self._feeder: Feeder | None = None
+        self._undoable: UndoableStep | None = None
         with tf.device(HOST):
             self._updating_step = tf.Variable(0, dtype="int64", trainable=False)
 
-    def run_next(self, guard: StepGuard, batches: Any, device: str | None) -> Any:
-        model = self._model
-        if self._has_failed or model.run_eagerly or model.steps_per_execution > 1 or not can_feed(batches):
-            return super().run_next(guard, batches, device)
-        if self._feeder is None or self._feeder.form != batches.element_spec:
-            self._prepare(batches.element_spec)
-            self._updating_step.assign(0)
-            self._feeder = Feeder(self._graphs, batches.element_spec, self._state, self._gradients_and_update)
+    def _run(self, guard: StepGuard, batch: Any, device: str | None, failures: list[Exception] | None = None) -> Any:
+        if self._has_failed or self._model.run_eagerly:
+            return super()._run(guard, batch, device)
+        if self._undoable is None:
+            self._prepare(batch)
+            self._undoable = UndoableStep(self._graphs, self._state, self._gradients_and_update)
         try:
-            logs = self._feeder.run(batches)
+            logs = self._undoable.run(batch)
         except imported("tensorflow").errors.ResourceExhaustedError as error:
-            has_begun = int(self._feeder.number) != 0 or "IteratorGetNext" in error.message
-            if has_begun and int(self._updating_step) == int(self._feeder.number):  # in the fetch, or in the update
+            if int(self._updating_step) == self._undoable.number:  # the weights are half updated
                 raise
-            failures: list[Exception] = [error]
+            failures = [error]
         else:
             guard.count(self.phase)
+            self._largest_whole = max(self._largest_whole, numbers_in(batch))
             return logs
-        feeder, self._feeder = self._feeder, None
-        if not has_begun:  # the graph's constants did not fit
-            self._has_failed = True
-            del feeder, failures
-            return super().run_next(guard, batches, device)
-        self._largest_whole, batch = int(feeder.largest), feeder.take_back()
-        del feeder  # its graph may keep constants as large as activations
-        return self._run(guard, batch, device, failures)
+        self._undoable.undo()
+        self._undoable = None  # its graph may keep constants as large as activations
+        return super()._run(guard, batch, device, failures)
 
     def let_go(self) -> None:
-        if self._feeder:
-            self._feeder.let_go()
+        if self._undoable:
+            self._undoable.let_go()
 
     def _gradients(self, batch: Any) -> tuple[Any, list[Any]]:
         """Keras's own ``train_step``, with an optimizer that only takes note of the gradients."""
-        tf, optimizer = imported("tensorflow"), self._model.optimizer
+        optimizer = self._model.optimizer
         gradients: list[Any] = []
 
         def take_note(found: Sequence[Any], weights: Sequence[Any]) -> None:
@@ -76,14 +70,18 @@ class Training(Steps):
                 with imported("keras").name_scope(optimizer.name, caller=optimizer):
                     optimizer.build(weights)
             self._weights = list(weights)
-            gradients.extend(None if one is None else tf.convert_to_tensor(one) for one in found)
+            gradients.extend(map(packed, found))
 
         with replaced(optimizer, apply=take_note):
             return self._model.train_step(batch), gradients
 
     def _update(self, gradients: list[Any]) -> None:
         if gradients:
-            self._model.optimizer.apply(gradients, self._weights)
+            self._model.optimizer.apply(list(map(unpacked, gradients, self._weights)), self._weights)
+
+    def _update_from_sums(self, slices: dict[int, Slices]) -> None:
+        sums = self._sums.take(self._weights)
+        self._compiled_update([slices.get(position, one) for position, one in enumerate(sums)])
 
     def _gradients_and_update(self, batch: Any, step: Any) -> Any:
         """One call for both, since passing every gradient through Python would cost milliseconds."""
@@ -118,19 +116,23 @@ class Training(Steps):
     def _run_pieces(
         self, guard: StepGuard, pieces: Sequence[Piece], batches: list[Any], restore: Callable[[], None]
     ) -> Any:
+        self._slices.start()
         with self._sums.started(self._model.trainable_weights):
-            logs = [self._piece(*arguments) for arguments in self._means.arguments(pieces, batches, restore)]
-        return _Summed(logs[-1])
+            for piece, arguments in zip(pieces, self._means.arguments(pieces, batches, restore), strict=True):
+                logs, slices = self._piece(*arguments)
+                self._slices.add(slices, piece.share)
+                del slices  # the next piece needs the room
+        return _Summed(logs)
 
     def _add_piece(self, batch: Any, share: Any, totals: list[Any]) -> Any:
         logs, gradients = self._means.scaled(self._gradients)(batch, share, totals)
-        self._sums.add(self._weights, gradients, share)
-        return logs
+        self._sums.add(self._weights, list(map(unpacked, gradients, self._weights)), share)
+        return logs, {position: one for position, one in enumerate(gradients) if isinstance(one, Slices)}
 
     def _finish(self, result: Any) -> Any:
         if isinstance(result, Exception):
             raise result
         if not isinstance(result, _Summed):
             return result
-        self._update_from_sums()
+        self._update_after_pieces(self._slices.take())
         return result.logs

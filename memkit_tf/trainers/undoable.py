@@ -1,7 +1,7 @@
-"""Fetches a batch and trains on it in one call, as Keras does, since each further call would cost half a millisecond.
+"""Saves a model's state and trains on a batch in one call, since each further call would cost half a millisecond.
 
-A call that fails returns nothing. So it first leaves, in variables, all that is needed to redo its step. That copies
-nothing: a variable shares the buffer that it is given.
+A call that fails returns nothing, so it first leaves the state in variables. That copies nothing: a variable shares the
+buffer that it is given.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,61 +11,49 @@ from memkit.plugins import imported
 from memkit_tf.trainers.graphs import HOST, Graphs
 
 
-def can_feed(batches: Any) -> bool:
-    tf = imported("tensorflow")
-    if not isinstance(batches, tf.data.Iterator):
-        return False
-    return all(isinstance(spec, tf.TensorSpec) for spec in tf.nest.flatten(batches.element_spec))
+class UndoableStep:
+    """``step`` takes a batch and the step's number, and may change the ``state``."""
 
-
-class Feeder:
-    """For batches of one form. ``step`` takes a batch and the step's number, and may change the ``state``."""
-
-    def __init__(self, graphs: Graphs, form: Any, state: Sequence[Any], step: Callable[[Any, Any], Any]) -> None:
+    def __init__(self, graphs: Graphs, state: Sequence[Any], step: Callable[[Any, Any], Any]) -> None:
         tf = imported("tensorflow")
-        self.form, self._state, self._step = form, state, step
-        self._batch = [_holder(spec.dtype, HOST) for spec in tf.nest.flatten(form)]
-        self._earlier_state = [_holder(variable.dtype, variable.device) for variable in state]
-        self.run = graphs.of(self._run)
+        self._state, self._step = state, step
+        self._earlier_state = [_holder(variable) for variable in state]
+        self._graph = graphs.of(self._save_and_step)
+        self.number = 0
+        """Of the last step that was called. It counts down, to differ from those of steps run otherwise."""
         with tf.device(HOST):
-            self.number = tf.Variable(0, False, dtype="int64")
-            """Of the last step whose batch is at hand. It counts down, to differ from those of steps run otherwise."""
-            self.largest = tf.Variable(0, False, dtype="int64")
-            """The numbers in the largest batch that has fitted."""
+            self._last_saved = tf.Variable(0, False, dtype="int64")
 
-    def _run(self, batches: Any) -> Any:
+    def run(self, batch: Any) -> Any:
+        self.number -= 1
+        return self._graph(batch)
+
+    def _save_and_step(self, batch: Any) -> Any:
         tf = imported("tensorflow")
-        parts = tf.nest.flatten(batches.get_next())
-        values = [*parts, *(variable.read_value() for variable in self._state)]
         saved = [
-            holder.assign(value, read_value=False)
-            for holder, value in zip((*self._batch, *self._earlier_state), values, strict=True)
+            holder.assign(variable.read_value(), read_value=False)
+            for holder, variable in zip(self._earlier_state, self._state, strict=True)
         ]
         with tf.device(HOST), tf.control_dependencies(saved):
-            number = tf.identity(self.number.assign_sub(1))
-            with tf.control_dependencies([number]):  # even the copy to the card may fail
-                parts = [tf.identity(part) for part in parts]
+            number = tf.identity(self._last_saved.assign_sub(1))
         with tf.control_dependencies([number]):
-            logs = self._step(tf.nest.pack_sequence_as(self.form, parts), number)
-        with tf.device(HOST), tf.control_dependencies([tf.identity(one) for one in tf.nest.flatten(logs)]):
-            self.largest.assign(tf.maximum(self.largest, sum(tf.size(part, "int64") for part in parts)))
-        return logs
+            return self._step(batch, number)
 
-    def take_back(self) -> Any:
-        """After a failure, put the state back as it was before the step, and return the step's batch."""
-        tf = imported("tensorflow")
+    def undo(self) -> None:
+        """After a failure, put the state back as it was before the step."""
+        if int(self._last_saved) != self.number:  # it failed before it began
+            return
         for variable, holder in zip(self._state, self._earlier_state, strict=True):
-            with tf.device(variable.device):
+            with imported("tensorflow").device(variable.device):
                 variable.assign(holder.read_value())
-        with tf.device(HOST):
-            return tf.nest.pack_sequence_as(self.form, [holder.read_value() for holder in self._batch])
 
     def let_go(self) -> None:
-        for holder in (*self._batch, *self._earlier_state):
+        self.number = int(self._last_saved)  # they differ after a call that never began
+        for holder in self._earlier_state:
             holder.assign(imported("tensorflow").zeros([], holder.dtype))
 
 
-def _holder(dtype: Any, device: str) -> Any:
+def _holder(variable: Any) -> Any:
     tf = imported("tensorflow")
-    with tf.device(device):
-        return tf.Variable(tf.zeros([], dtype), False, shape=tf.TensorShape(None))
+    with tf.device(variable.device):
+        return tf.Variable(tf.zeros([], variable.dtype), False, shape=tf.TensorShape(None))

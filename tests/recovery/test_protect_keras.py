@@ -17,7 +17,9 @@ def test_ten_steps_under_a_real_cap_match_the_uncapped_run(cpu):
             model = keras.Sequential(body)
             rate = keras.optimizers.schedules.ExponentialDecay(1e-5 if reduction == "sum" else 0.01, 1, 0.9)
             loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, reduction=reduction)
-            model.compile(keras.optimizers.SGD(rate, momentum=0.9), loss, metrics=["accuracy"])
+            # Adagrad squares an embedding's gradient lookup by lookup, which a split step must not change.
+            adagrad, sgd = keras.optimizers.Adagrad(rate, 1e-6), keras.optimizers.SGD(rate, momentum=0.9)
+            model.compile(adagrad if reduction == "mean_with_sample_weight" else sgd, loss, metrics=["accuracy"])
             if protect:
                 memkit.protect(model)
                 ballast = [tf.ones([1 << 20]) for _ in range(116)]
@@ -33,7 +35,7 @@ def test_ten_steps_under_a_real_cap_match_the_uncapped_run(cpu):
     """
     result = cpu.run(program, **TENSORFLOW_HOST_CAP)
     assert [(one["error"] < 1e-5, one["steps"]) for one in result.told] == [(True, 10)] * 3, result.told
-    assert result.stderr.count("SGD(gradient_accumulation_steps=") == 3
+    assert result.stderr.count("(gradient_accumulation_steps=") == 3
     assert result.stderr.count("predict(batch_size=") == 3
 
 
@@ -112,3 +114,41 @@ def test_a_protected_model_still_saves_compiles_and_refuses_what_is_unsafe(cpu):
     """)
     assert result["losses"][0] == pytest.approx(result["losses"][1])
     assert ("its own train_step" in result["refused"][0], "tf.distribute" in result["refused"][1]) == (True, True)
+
+
+def test_when_nothing_fails_the_run_is_that_of_plain_keras(cpu):
+    result = cpu.run("""
+        import keras, numpy, tensorflow as tf
+        random = numpy.random.default_rng(0)
+        class Flat(keras.layers.Layer):
+            def compute_output_shape(self, shape):
+                return (shape[0], 15)
+            def call(self, x):
+                return tf.reshape(x, [x.shape[0], 15])
+        def outcome(protect, x, last, jit_compile):
+            keras.utils.set_random_seed(0)
+            ids = keras.Input([5], dtype="int32")
+            hidden = last()(keras.layers.Embedding(7, 3)(ids))
+            model = protect(keras.Model(ids, [keras.layers.Dense(1, name=name)(hidden) for name in "ab"]))
+            model.compile(keras.optimizers.Adam(0.01), ["mse", "mae"], jit_compile=jit_compile)
+            history = model.fit(x, [x[:, :1]] * 2, batch_size=8, epochs=3, shuffle=False, verbose=0).history
+            return numpy.concatenate([*map(numpy.ravel, [*model.get_weights(), *history.values()])])
+        # A last batch that is short; and equal batches, with a layer that needs to know their size.
+        for rows, last, jit_compile in ((19, keras.layers.Flatten, True), (16, Flat, False)):
+            x = random.integers(7, size=[rows, 5])
+            found, expected = (outcome(protect, x, last, jit_compile) for protect in (memkit.protect, lambda one: one))
+            tell(error=float(abs(found - expected).max()))
+    """)
+    assert [one["error"] < 1e-5 for one in result.told] == [True, True]
+
+
+def test_an_embedding_whose_lookups_do_not_fit_together_still_trains(simulated):
+    result = simulated(2048).run("""
+        load("tensorflow")
+        import keras, numpy
+        body = [keras.layers.Embedding(100, 1000), keras.layers.GlobalAveragePooling1D(), keras.layers.Dense(1)]
+        model = memkit.protect(keras.Sequential([keras.Input([1000], dtype="int32"), *body]))
+        model.compile("adam", "mse", jit_compile=False)
+        model.fit(numpy.zeros([1018, 1000], "i"), numpy.zeros(1018), batch_size=509, verbose=0)
+    """)
+    assert "2 of 2 training steps ran in pieces" in result.stderr

@@ -1,0 +1,72 @@
+"""Keeps an embedding's gradient as TensorFlow gives it: a row for each lookup, not yet summed by index.
+
+Adam and its like square those rows one by one, so a gradient that was summed first gives another update.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from memkit.plugins import imported
+from memkit_tf.trainers.graphs import HOST
+
+# An update holds the rows, their squares and a temporary of each.
+_COPIES_IN_AN_UPDATE = 4
+
+
+class Slices(NamedTuple):
+    """Without the table's shape, which a graph would no longer know as a constant if it were passed in."""
+
+    values: Any
+    indices: Any
+
+
+def packed(gradient: Any) -> Any:
+    is_sliced = isinstance(gradient, imported("tensorflow").IndexedSlices)
+    return Slices(gradient.values, gradient.indices) if is_sliced else gradient
+
+
+def unpacked(gradient: Any, weight: Any) -> Any:
+    tf = imported("tensorflow")
+    return tf.IndexedSlices(*gradient, tf.constant([*weight.shape])) if isinstance(gradient, Slices) else gradient
+
+
+class GatheredSlices:
+    """Collects a split step's slices on the host, if the device has room for an update with all of them."""
+
+    def __init__(self) -> None:
+        self._pieces: list[dict[int, Slices]] | None = []
+        self._largest_fitting, self._smallest_failing = 0, math.inf
+
+    def start(self) -> None:
+        self._pieces = []
+
+    def add(self, slices: dict[int, Slices], share: float) -> None:
+        """Take one piece's slices, by the position of their weight."""
+        tf = imported("tensorflow")
+        piece_bytes = sum(math.prod(one.values.shape) * one.values.dtype.size for one in slices.values())
+        if self._pieces is None or not self._has_room(int(_COPIES_IN_AN_UPDATE * piece_bytes / share)):
+            self._pieces = None
+            return
+        with tf.device(HOST):
+            self._pieces.append(
+                {key: Slices(one.values * share, tf.identity(one.indices)) for key, one in slices.items()}
+            )
+
+    def take(self) -> dict[int, Slices]:
+        """Those of the whole batch, or none if there was no room."""
+        tf = imported("tensorflow")
+        pieces, self._pieces = self._pieces, []
+        if not pieces:
+            return {}
+        with tf.device(HOST):
+            return tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *pieces)  # type: ignore[no-any-return]
+
+    def _has_room(self, size: int) -> bool:
+        tf = imported("tensorflow")
+        if self._largest_fitting < size < self._smallest_failing:
+            try:
+                tf.raw_ops.Empty(shape=[math.ceil(size / 4096), 1024], dtype="float32")
+                self._largest_fitting = size
+            except tf.errors.ResourceExhaustedError:
+                self._smallest_failing = size
+        return size <= self._largest_fitting
