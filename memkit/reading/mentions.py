@@ -74,6 +74,7 @@ _HEDGE = r"""(?i)\b(?:
     |(?:warn|alert|notify|raise|report)\swhen|contain(?:s|ing)|mentions|(?:look|search|scan|grep)\w*\sfor
     )\b(?:[^.!?:]|\.(?!\s)){0,80}$
     |\b(?:no|never|zero|possible|potential|(?:is|was|are|were|has|have)\s?n[o']t|not(?=\san?\s))\s(?:an?\s|any\s|been\s)?$
+    |\bnot\s(?:for|from|because\sof|due\sto|caused\sby)\s(?:an?\s|being\s|running\s)?$
 """
 _GENERAL_TRUTH = r"(?i)\b(?:causes|leads\sto|results\sin|raises|throws|reduces|fixes)\b[^.!?:]{0,80}$"
 _DEFINITION = r"""(?i)

@@ -8,6 +8,7 @@ import pytest
 from benchmarks.isolated import trials
 
 import memkit
+from memkit.machine import cgroup
 
 
 def test_a_closure_runs_in_another_process_and_its_output_comes_through(capsys):
@@ -65,6 +66,13 @@ def test_an_abort_becomes_an_error_with_a_diagnosis_and_another_exit_gets_none()
     with pytest.raises(memkit.MemkitError, match="exited with status 3") as caught:
         memkit.isolated(os._exit)(3)
     assert memkit.diagnose(caught.value) is None
+
+
+def test_a_kill_that_the_kernel_did_not_count_gets_no_diagnosis():
+    with pytest.raises(memkit.MemkitError, match="ended by signal 9") as caught:
+        memkit.isolated(signal.raise_signal)(signal.SIGKILL)
+    is_counted = cgroup.read().kills is not None
+    assert (memkit.diagnose(caught.value) is None) == is_counted
 
 
 WAITING = """

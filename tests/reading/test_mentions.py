@@ -35,6 +35,8 @@ MENTIONS = [
     "Why do I get CUDA out of memory?",
     "WARNING: this setting can lead to out of memory errors.",
     "The job finished and was not OOMKilled.",
+    "memkit: the command was killed by SIGKILL, but probably not for being out of memory: the kernel counted none.",
+    "The worker crashed, and not due to running out of memory.",
     "tests/test_retry.py::test_OOMKilled_pods_restart PASSED [ 50%]",
     f"tests/test_read.py::test_reads[{torch_oom()[:70]}] PASSED",
     "test_raises_MemoryError (tests.Arrays) ... ok",
