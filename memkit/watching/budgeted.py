@@ -54,7 +54,7 @@ class _Lookout:
         self.seen = 0
         self._measurement, self._budget = measurement, budget
         self._is_users: dict[str, bool] = {}
-        self._depth = self._returns = 0
+        self._depth = self._depth_of_unnamed = self._returns = 0
         self._last_look = 0.0
 
     def on_event(self, frame: FrameType, event: str, argument: object) -> None:
@@ -78,9 +78,13 @@ class _Lookout:
         if (self._measurement.peak_bytes or 0) <= self._budget:
             return
         held = self._measurement.retained_bytes or 0
-        if held <= self.seen * _WORTH_A_SCAN:
+        # What a function returns has no name until its caller has taken it.
+        may_have_a_name = self._depth < self._depth_of_unnamed and held * _WORTH_A_SCAN > self.seen
+        if held <= self.seen * _WORTH_A_SCAN and not may_have_a_name:
             return
         cards = {index: together(list(pools.values())).allocated_bytes for index, pools in reported_pools().items()}
         index = max(cards, key=lambda index: cards[index] or 0)
         self.seen = held
-        self.holders = holders(census(Device(kind="gpu", index=index), live=cards[index]), cards[index])
+        groups = census(Device(kind="gpu", index=index), live=cards[index])
+        self.holders = holders(groups, cards[index])
+        self._depth_of_unnamed = self._depth if any(group.variable is None for group in groups.values()) else 0

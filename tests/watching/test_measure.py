@@ -65,14 +65,18 @@ def test_the_marker_fails_a_test_that_goes_over_and_names_the_holders(gpu):
         @pytest.mark.gpu_memory("2 gorillas")
         def test_misspelt():
             pass
+        @pytest.mark.gpu_memory("200MiB")
+        def test_returned():
+            hidden = (lambda: torch.empty(250 << 20, dtype=torch.uint8, device=0))()
         """,
         "test_budget.py",
     )
     output = gpu.run("import pytest; pytest.main(['--strict-markers', '-q', '-rp', 'test_budget.py'])").stdout
-    assert "3 failed, 1 passed" in output
+    assert "4 failed, 1 passed" in output
     assert "PASSED test_budget.py::test_within" in output
     assert "peaked at 300 MiB, above the 200 MiB" in output
     assert "300 MiB  scores in test_budget.py:4" in output
+    assert "250 MiB  hidden in test_budget.py" in output
     assert "240 MiB of the peak was freed" in output
     assert "gpu_memory takes one size" in output
 
