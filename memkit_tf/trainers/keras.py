@@ -41,8 +41,9 @@ class KerasKind:
         getattr(model, f"make_{steps_type.function_name}")()
         # Kept on Keras's own function, so that both are dropped when the model is compiled again.
         plain_function = getattr(model, steps_type.function_name)
-        steps = vars(plain_function).get("memkit_steps") or steps_type(model)
-        plain_function.memkit_steps = steps
+        steps = vars(plain_function).get("memkit_steps")
+        if steps is None or steps.has_broken_trace:
+            steps = plain_function.memkit_steps = steps_type(model)
         function = functools.partial(steps.run_next, guard, device=device)
         with ExitStack() as stack:
             stack.callback(steps.let_go)

@@ -27,6 +27,8 @@ class Steps:
         self._state: list[Any] = []
         self._read_state: Callable[[], list[Any]] | None = None
         self._whole = self._new_whole_graph()
+        self.has_broken_trace = False
+        """A graph whose first trace has failed can no longer make the optimizer's or the metrics' variables."""
 
     def run_next(self, guard: StepGuard, batches: Any, device: str | None) -> Any:
         """Take the place of Keras's own function."""
@@ -73,7 +75,9 @@ class Steps:
         """Find the variables that a step may change on its way. Metrics make theirs when they are first traced."""
         model = self._model
         if not model.run_eagerly:
+            self.has_broken_trace = True
             self._trace(batch)
+            self.has_broken_trace = False
         # Reading an embedding table copies it, and no step changes a frozen one.
         variables = [one for one in model.non_trainable_variables if one.name != "embeddings"]
         self._state = [

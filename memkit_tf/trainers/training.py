@@ -88,7 +88,7 @@ class Training(Steps):
         tf = imported("tensorflow")
         logs, gradients = self._compiled_gradients(batch)
         # Waiting for the call itself would wait only for its side effects, once TensorFlow has inlined it.
-        results = [tf.identity(one) for one in tf.nest.flatten((logs, gradients)) if one is not None]
+        results = tf.identity_n([one for one in tf.nest.flatten((logs, gradients)) if one is not None])
         with tf.control_dependencies(results):
             has_begun_update = self._updating_step.assign(step, read_value=False)
         with tf.control_dependencies([has_begun_update]):

@@ -19,6 +19,7 @@ class UndoableStep:
         self._state, self._step = state, step
         self._earlier_state = [_holder(variable) for variable in state]
         self._graph = graphs.of(self._save_and_step)
+        self._traces: dict[str, Any] = {}
         self.number = 0
         """Of the last step that was called. It counts down, to differ from those of steps run otherwise."""
         with tf.device(HOST):
@@ -26,7 +27,17 @@ class UndoableStep:
 
     def run(self, batch: Any) -> Any:
         self.number -= 1
-        return self._graph(batch)
+        return self._trace_for(batch)(batch)
+
+    def _trace_for(self, batch: Any) -> Any:
+        """TensorFlow's own search for the right trace takes a third of a millisecond more."""
+        tf = imported("tensorflow")
+        if not all(isinstance(part, tf.Tensor) for part in tf.nest.flatten(batch)):
+            return self._graph
+        form = str(tf.nest.map_structure(lambda part: (tuple(part.shape), part.dtype.name), batch))
+        if form not in self._traces:
+            self._traces[form] = self._graph.get_concrete_function(batch)
+        return self._traces[form]
 
     def _save_and_step(self, batch: Any) -> Any:
         tf = imported("tensorflow")

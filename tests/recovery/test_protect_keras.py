@@ -142,6 +142,21 @@ def test_when_nothing_fails_the_run_is_that_of_plain_keras(cpu):
     assert [one["error"] < 1e-5 for one in result.told] == [True, True]
 
 
+def test_a_model_trains_after_a_first_fit_with_the_wrong_data(cpu):
+    result = cpu.run("""
+        import keras, numpy
+        model = memkit.protect(keras.Sequential([keras.Input([3]), keras.layers.Dense(1)]))
+        model.compile("adam", "mse", metrics=["mae"])
+        fit = lambda width: model.fit(numpy.ones([5, width]), numpy.ones(5), verbose=0)
+        try:
+            fit(4)
+        except ValueError:
+            fit(3)
+        tell(steps=int(model.optimizer.iterations))
+    """)
+    assert result["steps"] == 1
+
+
 def test_an_embedding_whose_lookups_do_not_fit_together_still_trains(simulated):
     result = simulated(2048).run("""
         load("tensorflow")
