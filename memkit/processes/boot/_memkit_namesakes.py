@@ -18,7 +18,8 @@ LIBRARIES |= {"typing_extensions", "webencodings", "wrapt"}
 
 _REAL = "_memkit_real"
 _MEMKIT = ("memkit", "memkit_torch", "memkit_tf", "sitecustomize", _REAL)
-_MACHINERY = ("importlib", "_frozen_importlib", "_frozen_importlib_external", __name__)
+# These import for their caller. From Python 3.12, typing does so when it first checks a protocol.
+_MACHINERY = ("importlib", "_frozen_importlib", "_frozen_importlib_external", "typing", __name__)
 # A spawned worker is given its parent's sys.path only after it has started.
 _PARENTS_FOLDER = "MEMKIT_PROJECT"
 
