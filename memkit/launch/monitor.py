@@ -45,7 +45,8 @@ def _seems_to_use_cuda(member: psutil.Process) -> bool:
     """In a container NVML lists the host's ids, which match nothing here. What a process has mapped still tells."""
     mapped = Path(f"/proc/{member.pid}/maps").read_bytes()
     has_cuda_library = re.search(rb"/lib\w*cuda", mapped) is not None
-    return b"/dev/nvidia-uvm" in mapped or (has_cuda_library and member.name().startswith("python"))
+    is_python = Path(member.exe()).name.startswith("python")  # PyTorch 2.4, for one, changes the process's name
+    return b"/dev/nvidia-uvm" in mapped or (has_cuda_library and is_python)
 
 
 def doom(resident: int, process: Path = Path("/proc/self")) -> str | None:

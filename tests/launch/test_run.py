@@ -127,7 +127,8 @@ def test_a_python_that_cannot_be_capped_says_so(cpu):
 @pytest.mark.parametrize("pids", ["own", "host"])
 def test_a_process_on_the_gpu_that_memkit_never_entered_is_named(simulated, pids):
     machine = simulated(8192, pids=pids)
-    program = "import os, torch; torch.empty(1, device=0); print(os.getpid(), flush=True); input()"
+    rename = 'print("renamed", file=open("/proc/self/comm", "w"), end="", flush=True)'
+    program = f"import os, torch; {rename}; torch.empty(1, device=0); print(os.getpid(), flush=True); input()"
     command = [*RUN, "--fraction", "0.5", "--", "sh", "-c", f"{sys.executable} -I -c '{program}'; true"]
     with machine.start(*command, stderr=subprocess.PIPE) as launcher:
         pid, said = int(launcher.stdout.readline()), launcher.stderr.readline()
