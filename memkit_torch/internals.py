@@ -294,7 +294,8 @@ def fake_tensors(observe: Callable[[Any, tuple[Any, ...], Callable[[], Any]], An
     assert mode._allow_unsafe_data_ptr_access is not None  # without it, a custom kernel would get a null pointer
     mode._allow_unsafe_data_ptr_access = False
     with (
-        mock.patch.object(module, "init_gpu_context", lambda *_: None, create=True),  # it allocates on the card
+        # The old and the new name of a function that allocates on the card.
+        mock.patch.multiple(module, init_cuda_context=lambda: None, init_gpu_context=lambda *_: None, create=True),
         mock.patch.object(module.log, "disabled", True),
         mode,
         observer(),

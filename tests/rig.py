@@ -1,11 +1,13 @@
 """Runs small programs in subprocesses, as a user would, on a real card, on simulated ones or on none."""
 
+import importlib.metadata
 import json
 import os
 import re
 import subprocess
 import sys
 import textwrap
+import unittest
 from pathlib import Path
 
 import preloaded
@@ -86,6 +88,11 @@ class Machine:
     def start(self, *command, **options):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         return subprocess.Popen(list(map(str, command)), env=self.environment, cwd=self.folder, **pipes | options)
+
+
+def skip_on_torch_2_4(reason):
+    if importlib.metadata.version("torch").startswith("2.4."):
+        raise unittest.SkipTest(f"PyTorch 2.4 {reason}")  # the benchmarks use this file without pytest
 
 
 def assert_shown(page, output):

@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from types import FrameType
 
 from memkit.inspection.census import census
@@ -71,7 +72,8 @@ class _Lookout:
         self._returns += 1
         is_due = self._returns <= _RETURNS_ALWAYS_LOOKED_AT or time.monotonic() - self._last_look >= _SHORTEST_GAP
         if is_due or not self._depth:  # the latter is the test itself
-            self.look()
+            with suppress(Exception):  # inside a compiled function, an old compiler tries to compile this too
+                self.look()
             self._last_look = time.monotonic()
 
     def look(self) -> None:
