@@ -90,9 +90,10 @@ class Machine:
         return subprocess.Popen(list(map(str, command)), env=self.environment, cwd=self.folder, **pipes | options)
 
 
-def skip_on_torch_2_4(reason):
-    if importlib.metadata.version("torch").startswith("2.4."):
-        raise unittest.SkipTest(f"PyTorch 2.4 {reason}")  # the benchmarks use this file without pytest
+def skip_on(framework, version, reason):
+    """Ends a test where an old version behaves otherwise. The benchmarks use this file without pytest."""
+    if importlib.metadata.version(framework).startswith(f"{version}."):
+        raise unittest.SkipTest(f"{framework} {version} {reason}")
 
 
 def assert_shown(page, output):

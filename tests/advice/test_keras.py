@@ -2,7 +2,7 @@
 
 import pytest
 from pasting import assert_cured, diagnosed, example, ids, run_job
-from rig import assert_shown
+from rig import assert_shown, skip_on
 
 pytestmark = pytest.mark.tensorflow
 
@@ -26,8 +26,9 @@ def job(layers, *lines, scope="contextlib.nullcontext()"):
 def test_a_step_under_xla_and_the_manual(simulated):
     machine, source = simulated(8192), example("denoiser.py")
     result = diagnosed(machine, source, "activations", "denoiser.py")
-    assert_shown("keras.md", result["shown"])
     assert_cured(machine, source, result["diagnosis"])
+    skip_on("tensorflow", "2.16", "has other figures than the manual's")
+    assert_shown("keras.md", result["shown"])
 
 
 def test_the_batch_of_validation(simulated):
@@ -54,6 +55,7 @@ def test_the_outputs_of_predict(simulated):
 
 @pytest.mark.parametrize(("units", "situation"), [(512, "weights"), (300, "optimizer_state")])
 def test_flatten_into_a_huge_dense_layer(simulated, units, situation):
+    skip_on("tensorflow", "2.16", "works out a shape on the card here, and the simulator computes nothing")
     layers = f"keras.Input([224, 224, 3]), Conv2D(32, 3), Flatten(), Dense({units}, name='fc1'), Dense(1)"
     machine, source = simulated(8192), job(layers, "model.fit(*rows(8))")
     result = diagnosed(machine, source, situation)

@@ -5,7 +5,7 @@ import sys
 
 import psutil
 import pytest
-from rig import MEMKIT, TORCHRUN, skip_on_torch_2_4
+from rig import MEMKIT, TORCHRUN, skip_on
 
 import memkit
 
@@ -97,7 +97,7 @@ def test_spread_ranks(simulated):
 
 @pytest.mark.torch
 def test_kept_graphs_are_pointed_out_without_a_watch(simulated):
-    skip_on_torch_2_4("cannot show what autograd saved")
+    skip_on("torch", "2.4", "cannot show what autograd saved")
     result = simulated(2048).run("""
         import torch
         model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024, device="cuda") for _ in range(8)))

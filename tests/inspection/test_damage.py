@@ -1,7 +1,7 @@
 """XLA frees a step's variables when it runs out of memory."""
 
 import pytest
-from rig import assert_shown
+from rig import assert_shown, skip_on
 
 pytestmark = pytest.mark.tensorflow
 
@@ -38,10 +38,13 @@ def test_lost_weights_are_told_first_and_the_model_can_then_be_dropped(simulated
     diagnosis, released = result["diagnosis"], result["released"]
     assert sum(one["bytes"] for one in diagnosis["holders"]) <= diagnosis["failure"]["allocator"]["allocated_bytes"]
     assert "model.dense_1.kernel" in [one["name"] for one in diagnosis["holders"]]
-    assert sum(one["bytes"] for one in released["holders"]) == released["live_bytes"] < 16_000_000
+    assert sum(one["bytes"] for one in released["holders"]) == released["live_bytes"]
+    skip_on("tensorflow", "2.16", "also loses the failed step's outputs")
+    assert released["live_bytes"] < 16_000_000
 
 
 def test_release_sees_it_without_the_error_and_hidden_memory_makes_it_a_presumption(simulated):
+    skip_on("tensorflow", "2.16", "also loses the failed step's outputs, which hide what is missing")
     result = simulated(2048).run(f"""
         {MODEL}
         attempt(fit, model, 300)

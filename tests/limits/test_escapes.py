@@ -3,7 +3,7 @@
 import subprocess
 
 import pytest
-from rig import GIB, skip_on_torch_2_4
+from rig import GIB, skip_on
 
 ALLOCATOR = """
 #include <stdlib.h>
@@ -208,7 +208,7 @@ def test_a_card_keeps_its_number_when_tensorflow_is_shown_only_that_one(simulate
 
 def test_a_lower_cap_of_the_programs_own_is_not_blamed_on_the_budget(simulated, framework):
     if framework == "torch":
-        skip_on_torch_2_4("neither returns its fraction nor gives it in its message")
+        skip_on("torch", "2.4", "neither returns its fraction nor gives it in its message")
     result = simulated(8192).run(f"""
         module = load({framework!r})
         memkit.limit(0.8)

@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from rig import skip_on_torch_2_4
+from rig import skip_on
 
 import memkit
 from memkit.recovery.next_size import Peak, SizeChooser
@@ -115,7 +115,7 @@ def test_the_search_comes_near_the_true_maximum_in_few_trials(simulated, framewo
     assert len(result["outcomes"]) <= 9
     assert result["outcomes"].count(False) <= 3
     if framework == "torch":
-        skip_on_torch_2_4("misses the target here: its pool has holes with which a size fails where a larger one fits")
+        skip_on("torch", "2.4", "misses the target here: with the holes in its pool, a size fails where a larger fits")
     assert result["too_large"]
 
 

@@ -133,8 +133,9 @@ def _settings_of(optimizer: Any) -> dict[str, object] | None:
 def _switches(case: Case) -> Iterator[Remedy]:
     text = "Or change no setting, and let memkit split the steps that do not fit."
     yield Remedy("split_batch", text, "memkit.protect(model)")
-    text = "Compute in 16 bits. Set this before the model is built; compile then scales the loss."
-    yield Remedy("mixed_precision", text, 'keras.mixed_precision.set_global_policy("mixed_float16")')
+    if case.workload.model is not None or not case.trace.is_live:  # in a loop of one's own, nothing scales the loss
+        text = "Compute in 16 bits. Set this before the model is built; compile then scales the loss."
+        yield Remedy("mixed_precision", text, 'keras.mixed_precision.set_global_policy("mixed_float16")')
     text = "Use Adafactor, which keeps almost no state."
     yield keyword_remedy("lighter_optimizer", text, compile={"optimizer": '"adafactor"'})
     rows = variables(case, "predict").get("batch_size") or 32
