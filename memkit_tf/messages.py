@@ -1,6 +1,7 @@
 """What TensorFlow prints when memory runs out. Its allocator's dump and XLA's wording are read by the core."""
 
 import re
+from typing import Literal
 
 from attrs import evolve
 
@@ -26,12 +27,11 @@ _RECEIVED = r"""
     (?:Arguments|Call arguments) received by (?:layer ["']?)?(?P<layer>\w{1,80})[^:]{0,80}:
     [^=]{0,40}=\W{0,3}tf\.Tensor\(shape=\({shape}\), dtype={dtype}
 """
-_STAGES = (
-    ("optimizer", re.compile(r"/(?:Adam|RMSProp|Momentum|Adagrad)|training/[Aa]dam/(?!grad)|ResourceApply|add_slot")),
-    ("weights", re.compile(r"Initializer|TruncatedNormal|BackpropFilter|_grad/MatMul_1")),
-    ("weights", re.compile(r"add_weight|set_value|load_weights|initializers")),
-    ("data", re.compile(r"_EagerConst|from_tensor_slices")),
-)
+_OPTIMIZER_OP = re.compile(r"/(?:Adam|RMSProp|Momentum|Adagrad)|training/[Aa]dam/(?!grad)|ResourceApply")
+_INITIALIZER_OP = re.compile(r"Initializer|TruncatedNormal")
+_WEIGHTS_FRAME = re.compile(r"add_weight|set_value|load_weights|initializers")
+# A convolution's filter has its window first or last. Last, a wider one could as well be a feature map.
+_WIDEST_FIRST, _WIDEST_LAST = 11, 3
 
 
 def _on(failure: Failure, kind: str, index: str) -> Failure:
@@ -47,6 +47,22 @@ def _layers_input(received: Excerpt) -> str:
     return f"The layer {received.fields['layer']} was given {Tensor(shape, received.fields['dtype'])}."
 
 
+def _is_a_weights_gradient(operation: str, shape: tuple[int, ...]) -> bool:
+    """These ops also allocate tensors of their inputs' shapes, so the name alone does not tell."""
+    if "BackpropFilter" in operation and len(shape) > 2:
+        return shape[0] == shape[1] <= _WIDEST_FIRST or shape[-2] == shape[-1] <= _WIDEST_LAST
+    return "_grad/MatMul_1" in operation and len(shape) == 2
+
+
+def _stage(operation: str, shape: tuple[int, ...], frames: str) -> Literal["optimizer", "weights", "data"] | None:
+    """Only the failed op's name counts: the text around it also names ops that were merely waiting for it."""
+    if _OPTIMIZER_OP.search(operation) or "add_slot" in frames:
+        return "optimizer"
+    if _INITIALIZER_OP.search(operation) or _is_a_weights_gradient(operation, shape) or _WEIGHTS_FRAME.search(frames):
+        return "weights"
+    return "data" if "_EagerConst" in operation or "from_tensor_slices" in frames else None
+
+
 def _in_context(failure: Failure, excerpt: Excerpt) -> Failure:
     """Add the op, where it was defined, and what it was for."""
     nearby = excerpt.text[:_NEARBY]
@@ -55,16 +71,16 @@ def _in_context(failure: Failure, excerpt: Excerpt) -> Failure:
     defined = _DEFINED_AT.search(nearby, node.start(), node.end() + 300) if node else None
     location = defined[1].replace("\n", "") if defined and not is_library_file(defined[1]) else None
     frames = excerpt.traceback[-_NEARBY:]
-    stage = next((name for name, pattern in _STAGES if pattern.search(f"{operation}\n{frames}")), None)
-    is_matrix = failure.tensor is not None and len(failure.tensor.shape or ()) == 2
+    shape = (failure.tensor.shape if failure.tensor else None) or ()
+    stage = _stage(operation or "", shape, frames)
     if (
-        is_matrix
+        len(shape) == 2
         and not node
         and "RandomUniform" in (operation or "")
         and "ropout" not in frames + excerpt.before[-300:]
     ):
         stage = stage or "weights"  # Keras's default initialiser
-    failure = evolve(failure, operation=operation, location=location, stage=stage)  # type: ignore[arg-type]
+    failure = evolve(failure, operation=operation, location=location, stage=stage)
     failure = evolve(failure, notes=(*failure.notes, *map(_layers_input, excerpt.find_all(_RECEIVED)[:1])))
     # A graph, a tape and a layer all drop their intermediate results as the exception passes.
     unwinds = node or re.search(r"__inference|backprop\.py|when calling|keras", f"{operation}{excerpt.traceback}")

@@ -54,7 +54,7 @@ def diagnosed(machine, source, situation, name="job.py"):
     """Run a job that must fail in this situation. Its log must show the same one, or none."""
     result = run_job(machine, source, name)
     assert result["diagnosis"]["situation"] == situation, result["shown"]
-    assert situation_in_the_log(result) in (situation, None)
+    assert situation_in_the_log(result) in (situation, None), result.stderr
     assert "MemkitWarning" not in result.stderr
     return result
 

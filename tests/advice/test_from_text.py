@@ -81,3 +81,32 @@ def test_only_a_knob_that_the_version_has_and_that_is_off_is_recommended():
 )
 def test_the_first_remedy_suits_the_tensor(text, first):
     assert ids(text)[0] == first
+
+
+@pytest.mark.parametrize(
+    ("shape", "node", "stage"),
+    [
+        ("1,1,2048,512", "gradient_tape/conv/Conv2DBackpropFilter", "weights"),
+        ("512,256,3,3", "gradient_tape/conv/Conv2DBackpropFilter", "weights"),
+        ("170,256,66,66", "gradient_tape/conv/Conv2DBackpropFilter", None),
+        ("170,512,7,7", "gradient_tape/conv/Conv2DBackpropFilter", None),
+        ("9216,4096", "gradients/dense/MatMul_grad/MatMul_1", "weights"),
+        ("24,12,512,512", "gradients/attention/MatMul_grad/MatMul_1", None),
+    ],
+)
+def test_a_gradient_is_a_weights_only_if_it_is_shaped_like_one(shape, node, stage):
+    assert memkit.diagnose(tensorflow_oom(shape, node)).failure.stage == stage
+
+
+@pytest.mark.parametrize(
+    "waiting", ["gradient_tape/conv/Conv2DBackpropFilter/_42", "train/Adam/update/_7", "fc/kernel/Initializer/_3"]
+)
+def test_a_node_that_only_waited_does_not_name_the_stage(waiting):
+    error = tensorflow_oom("170,256,64,64", "replica_1/conv/convolution").partition(": ")[2]
+    text = traceback(
+        "ResourceExhaustedError: 2 root error(s) found.\n"
+        f"  (0) RESOURCE_EXHAUSTED:  {error}\n\n\t [[{waiting}]]\n\n  (1) RESOURCE_EXHAUSTED:  {error}",
+        library="/opt/lib/python3.11/site-packages/tensorflow/python/eager/execute.py",
+    )
+    diagnosis = memkit.diagnose(text)
+    assert (diagnosis.failure.stage, diagnosis.remedies[0].id) == (None, "smaller_batch")
