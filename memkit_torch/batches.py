@@ -1,7 +1,8 @@
 """Joins PyTorch's tensors and Transformers' containers, and saves the random state."""
 
 import copy
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from memkit.plugins import imported
@@ -9,6 +10,15 @@ from memkit.plugins import imported
 
 def is_array(value: object) -> bool:
     return isinstance(value, imported("torch").Tensor)
+
+
+def tensors_in(value: object) -> list[Any]:
+    """In lists, tuples and mappings. For a pasted traceback there are none, and PyTorch may not be there."""
+    if isinstance(value, list | tuple):
+        return [tensor for item in value if not isinstance(item, int | float | str) for tensor in tensors_in(item)]
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        return [value]
+    return tensors_in(list(value.values())) if isinstance(value, Mapping) else []
 
 
 def concatenate(arrays: Sequence[Any]) -> Any:

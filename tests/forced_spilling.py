@@ -9,7 +9,7 @@ import torch
 import memkit
 from memkit.recovery.spilling import spilling
 from memkit_torch import dispatch, internals
-from memkit_torch.dry_run.operations import tensors_in
+from memkit_torch.batches import tensors_in
 from memkit_torch.spill import cards, optimizers, retry
 
 

@@ -34,6 +34,9 @@ class SpillLedger(Protocol):
     def count_step(self, live: int) -> None:
         """An optimizer has ended a step, with this many bytes on the device that ran out."""
 
+    def note_ceiling(self, size: int) -> None:
+        """A pool now stops at this size, to leave room beside it. That is no cap that anybody chose."""
+
     def note_uncompiled(self) -> None:
         """A compiled graph did not fit, and runs operation by operation from now on."""
 

@@ -151,6 +151,7 @@ def _diagnose_exception(error: BaseException) -> Diagnosis | None:
                 from memkit.diagnosis.evidence import gather
 
                 failure, live_facts = gather(error, link, failure)
+                failure = recovering().disown_cap(failure)
         if had_room(failure):
             return None
         why = recovering().explain(link, failure) if live_facts.frames else None

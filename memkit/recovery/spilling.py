@@ -124,6 +124,9 @@ class Ledger:
         if tally := self._tally:
             tally.has_moved_in_step, tally.fixed = False, live + self._held
 
+    def note_ceiling(self, size: int) -> None:
+        recovering().ceilings.add(size)
+
     def note_uncompiled(self) -> None:
         log.warning("memkit: a compiled graph does not fit whole, so it now runs uncompiled, and its tensors can move.")
 

@@ -7,8 +7,9 @@ from typing import Any
 from memkit._shipped import DryRun
 from memkit.plugins import when_imported
 from memkit_torch import dispatch, internals
+from memkit_torch.batches import tensors_in
 from memkit_torch.dry_run.host import HostWeights
-from memkit_torch.dry_run.operations import Call, describe, tensors_in, users_line
+from memkit_torch.dry_run.operations import Call, describe, users_line
 from memkit_torch.dry_run.passes import Passes
 from memkit_torch.dry_run.peaks import Peaks
 from memkit_torch.dry_run.questions import Questions

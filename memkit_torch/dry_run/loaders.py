@@ -11,7 +11,7 @@ from attrs import define
 from memkit._shipped import DryRun
 from memkit.plugins import when_imported
 from memkit_torch import internals
-from memkit_torch.dry_run.operations import tensors_in
+from memkit_torch.batches import tensors_in
 from memkit_torch.dry_run.passes import Passes
 
 # How long to read ahead for the largest batch. Batches that have all been alike are not worth waiting for.

@@ -5,23 +5,16 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
 from memkit._shipped import is_library_file
 from memkit_torch import internals
+from memkit_torch.batches import tensors_in
 
 # These take only the shape of their first argument, or overwrite it.
 _IGNORES_FIRST = re.compile(r"new_\w+|\w+_like|(copy|fill|zero|random|normal|uniform|exponential|bernoulli)_")
-
-
-def tensors_in(value: object) -> list[Any]:
-    if isinstance(value, sys.modules["torch"].Tensor):
-        return [value]
-    if isinstance(value, list | tuple):
-        return [tensor for item in value if not isinstance(item, int | float | str) for tensor in tensors_in(item)]
-    return tensors_in(list(value.values())) if isinstance(value, Mapping) else []
 
 
 def replaced(value: Any, replace: Callable[[Any], Any]) -> Any:

@@ -12,7 +12,7 @@ from typing import Any, Literal
 from weakref import WeakValueDictionary
 
 from memkit._shipped import DryRun, is_library_file
-from memkit_torch.dry_run.operations import tensors_in
+from memkit_torch.batches import tensors_in
 from memkit_torch.dry_run.repeats import Repeats
 
 Phase = Literal["setup", "forward", "inference", "backward", "optimizer", "between"]

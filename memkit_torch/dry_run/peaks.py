@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 from memkit._shipped import DryRun, Peak
 from memkit.model import Category, Holder, Moment
 from memkit_torch import internals
-from memkit_torch.dry_run.operations import tensors_in
+from memkit_torch.batches import tensors_in
 from memkit_torch.dry_run.passes import Passes, Phase
 
 # The allocator is asked after an operation whose result is at least this large. Asking costs more than most take.

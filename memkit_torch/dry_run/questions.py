@@ -6,7 +6,8 @@ from itertools import chain
 from typing import Any
 
 from memkit._shipped import DryRun
-from memkit_torch.dry_run.operations import Call, calling_source, replaced, tensors_in, users_line
+from memkit_torch.batches import tensors_in
+from memkit_torch.dry_run.operations import Call, calling_source, replaced, users_line
 from memkit_torch.dry_run.values import FLOAT_STAND_IN, Trust, Values
 
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")

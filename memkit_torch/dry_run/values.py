@@ -12,7 +12,8 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from memkit_torch import internals
-from memkit_torch.dry_run.operations import Call, replaced, tensors_in
+from memkit_torch.batches import tensors_in
+from memkit_torch.dry_run.operations import Call, replaced
 
 # Token ids and masks decide what a job does, and can be large. Floats rarely do, and are many.
 _LARGEST_INTEGER_BYTES = 16 << 20

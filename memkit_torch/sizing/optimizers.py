@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from attrs import evolve
 
 from memkit.plugins import Footprint
-from memkit_torch.sizing.rehearsal import tensors_in
+from memkit_torch.batches import tensors_in
 
 # How many tensors of a weight's size each keeps.
 _COPIES = {"SGD": 0, "Adafactor": 0, "Adagrad": 1, "ASGD": 1, "RMSprop": 1, "Lion": 1, "Muon": 1}

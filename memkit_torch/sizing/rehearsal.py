@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from memkit.plugins import imported
 from memkit_torch import internals
+from memkit_torch.batches import tensors_in
 from memkit_torch.sizing.purity import is_repeatable
 from memkit_torch.sizing.stand_in import StandIn
 
@@ -81,16 +82,6 @@ def _resized(value: Any, rows: int) -> Any:
     if isinstance(value, int | float | str | None):
         return value
     raise TypeError("the model might change this argument")
-
-
-def tensors_in(value: Any) -> list[Any]:
-    if value is None:  # all that a pasted traceback gives, and then PyTorch may not be there
-        return []
-    if isinstance(value, imported("torch").Tensor):
-        return [value]
-    if isinstance(value, Mapping):
-        return tensors_in(list(value.values()))
-    return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, list | tuple) else []
 
 
 def _loss_of(output: Any) -> Any:

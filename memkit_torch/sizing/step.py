@@ -9,9 +9,10 @@ from attrs import evolve
 from memkit._shipped import is_library_file
 from memkit.plugins import Case, Footprint, imported
 from memkit_torch import holders, internals
+from memkit_torch.batches import tensors_in
 from memkit_torch.sizing import optimizers
 from memkit_torch.sizing.purity import is_repeatable
-from memkit_torch.sizing.rehearsal import Call, rehearse, tensors_in
+from memkit_torch.sizing.rehearsal import Call, rehearse
 from memkit_torch.sizing.stand_in import has_another_forward
 
 # A rehearsal that leaves out more of the trained weights than this has seen only a part of the step.

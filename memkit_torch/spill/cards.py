@@ -16,6 +16,7 @@ _SMALLEST_BYTES = 1 << 16
 _HEADROOM, _LEAST_HEADROOM, _MOST_HEADROOM = 1 / 64, 16 << 20, 512 << 20
 # Holes in blocks of this part of a card can end a job. PyTorch takes no bound up to 20 MiB.
 _HUGE_BLOCK, _LEAST_HUGE = 1 / 32, 20 << 20
+_ROUNDING_OF_SEGMENTS = 20 << 20
 _OWN_WAYS_AGAINST_HOLES = ("max_split_size_mb", "expandable_segments", "cudaMallocAsync")
 
 
@@ -89,6 +90,11 @@ def free_bytes(device: Any) -> int:
     return room(device) - live_bytes(device)
 
 
+def surely_has_room(device: Any, size: int) -> bool:
+    """Without the pool's holes, which may all be too small."""
+    return room(device) - int(sys.modules["torch"].cuda.memory_reserved(device)) >= size + _ROUNDING_OF_SEGMENTS
+
+
 def can_allocate(device: Any, size: int) -> bool:
     torch = sys.modules["torch"]
     try:
@@ -132,7 +138,8 @@ class Headroom:
     the program can see happens without it, or it would read as a cap.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, ledger: SpillLedger) -> None:
+        self._ledger = ledger
         self._fractions: dict[int, tuple[float, float | None]] = {}
         """For each card, the fraction that was there and the one that was set."""
 
@@ -145,6 +152,7 @@ class Headroom:
         headroom = min(max(total * _HEADROOM, _LEAST_HEADROOM), _MOST_HEADROOM)
         if 0 < (fraction := (cuda.memory_reserved(device) + free - headroom) / total) < earlier:
             knob.set(fraction, index)
+            self._ledger.note_ceiling(round(fraction * total))
         self._fractions[index] = earlier, knob.get(index)
 
     def give_up(self) -> list[int]:

@@ -136,6 +136,31 @@ def configure_allocator(settings: str) -> None:
         native._accelerator_setAllocatorSettings(settings)
 
 
+def wrap_undispatched_allocations(try_again: Callable[[Callable[[], Any]], Any]) -> None:
+    """The ways to the allocator that no dispatch mode sees. ``try_again`` gets a call that has failed."""
+    torch = sys.modules["torch"]
+
+    def with_second_try(plain: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(plain)
+        def allocate(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return plain(*args, **kwargs)
+            except torch.OutOfMemoryError:
+                pass
+            return try_again(functools.partial(plain, *args, **kwargs))
+
+        return allocate
+
+    for owner, name in (
+        (torch._C._dynamo.guards, "_empty_strided_cuda"),  # Inductor's code looks it up as it is loaded
+        (torch.UntypedStorage, "resize_"),  # FSDP, for each layer's gathered weights
+        (torch.UntypedStorage, "__new__"),  # deepcopy and torch.load
+        (torch._C, "_cuda_cudaCachingAllocator_raw_alloc"),  # libraries that share the pool
+    ):
+        if hasattr(owner, name):  # a build without CUDA lacks the last
+            setattr(owner, name, with_second_try(getattr(owner, name)))
+
+
 # Checkpoints
 
 CHECKPOINT_BEGINS = "_checkpoint_hook.__init__"
@@ -262,22 +287,6 @@ def with_local_part(like: Any, local: Any) -> Any:
 
 
 # The compiler
-
-
-def wrap_compiled_allocations(try_again: Callable[[Callable[[], Any]], Any]) -> None:
-    """Inductor's generated code looks this function up as it is loaded."""
-    torch = sys.modules["torch"]
-    guards = torch._C._dynamo.guards
-    plain = guards._empty_strided_cuda
-
-    def allocate(shape: Any, strides: Any, dtype: Any) -> Any:
-        try:
-            return plain(shape, strides, dtype)
-        except torch.OutOfMemoryError:
-            pass
-        return try_again(functools.partial(plain, shape, strides, dtype))
-
-    guards._empty_strided_cuda = allocate
 
 
 def build_guards_as_they_are_checked(is_watching: Callable[[], bool]) -> None:

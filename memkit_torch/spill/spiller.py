@@ -6,13 +6,14 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
 from memkit._shipped import Impasse, SpillLedger
 from memkit_torch import dispatch, internals, usage
+from memkit_torch.batches import tensors_in
 from memkit_torch.spill import cards, private, retry
 from memkit_torch.spill.alertness import Alertness
 from memkit_torch.spill.cards import Headroom, WholeBlocks
@@ -42,7 +43,7 @@ class TorchSpiller:
         self._detach = self._torch.ops.aten.detach.default
         self._is_on = self._is_attached = self._has_started = False
         self._thread, self._lock = _ThisThread(), threading.RLock()
-        self._alertness, self._headroom, self._whole_blocks = Alertness(), Headroom(), WholeBlocks()
+        self._alertness, self._headroom, self._whole_blocks = Alertness(), Headroom(ledger), WholeBlocks()
         self._saved = SavedTensors(ledger, self._moving_with_room, self._lock)
         self._states = OptimizerStates(ledger, self._moving_with_room, self._lock, self._is_watching, self._alertness)
         self._interceptor = dispatch.Interceptor(self._dispatch, allows_compiling=True)
@@ -77,7 +78,7 @@ class TorchSpiller:
         private.call_around_optimizer_steps(self._before_update, self._after_update)
         private.call_after_new_weights(self._look_afresh)
         Checkpoints(self._saved, self._is_watching).attach()
-        private.wrap_compiled_allocations(self._allocate_for_compiled_code)
+        private.wrap_undispatched_allocations(self._allocate_again)
         private.wrap_compiled_graphs(lambda plain: Graph(plain, self._saved, self._ledger, self._is_watching).call)
         private.build_guards_as_they_are_checked(self._is_watching)
         self._states.attach()
@@ -145,10 +146,10 @@ class TorchSpiller:
         # While a backward pass runs, other threads may be freeing its graph, unless it builds a new one.
         if torch.is_grad_enabled() or not private.is_in_backward():
             with internals.without_torch_function():
-                self._saved.adopt_graphs(_tensors_in(args))
+                self._saved.adopt_graphs(tensors_in(args))
         if not habits.is_repeatable:
             return self._run_once(
-                run, [one for one in _tensors_in(args) if habits.may_allocate and cards.is_worth_moving(one)]
+                run, [one for one in tensors_in(args) if habits.may_allocate and cards.is_worth_moving(one)]
             )
         if habits.draws or habits.keeps_statistics:
             first = next((one for one in args if isinstance(one, torch.Tensor)), None)
@@ -162,7 +163,7 @@ class TorchSpiller:
         """An operation that cannot be tried again gets room beforehand, for a copy of each of these tensors."""
         if tensors and not cards.is_capturing():
             size, device = sum(tensor.nbytes for tensor in tensors), tensors[0].device
-            if self._alertness.has_failed or cards.free_bytes(device) < size:
+            if self._alertness.has_failed or not cards.surely_has_room(device, size):
                 shortage = retry.Shortage(device, size, is_in_the_pool=True)
                 while not cards.can_allocate(device, size) and not self._make_room(shortage):
                     self._alertness.note_failure()
@@ -174,7 +175,7 @@ class TorchSpiller:
             self._ledger.give_up(error, "unrepeatable")
             raise
 
-    def _allocate_for_compiled_code(self, allocate: Callable[[], Any]) -> Any:
+    def _allocate_again(self, allocate: Callable[[], Any]) -> Any:
         """It goes round the dispatcher, and has failed once already."""
         if not self._is_on or self._thread.pauses:
             return allocate()
@@ -250,12 +251,3 @@ class TorchSpiller:
         if cards.free_bytes(shortage.device) > shortage.size and shortage.is_in_the_pool:
             return "holes"
         return "in_use" if saved or optimizer is not None or private.is_in_backward() else "nothing_saved"
-
-
-def _tensors_in(args: Iterable[Any]) -> Iterator[Any]:
-    tensor_type = sys.modules["torch"].Tensor
-    for one in args:
-        if isinstance(one, tensor_type):
-            yield one
-        elif type(one) is list and one and type(one[0]) is not int:
-            yield from _tensors_in(one)

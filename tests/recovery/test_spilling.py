@@ -169,11 +169,7 @@ def test_a_model_across_two_cards_spills_from_each(simulated):
     assert min(result["failures"]) > 0
 
 
-UNSEEN = pytest.mark.xfail(reason="over gloo, FSDP2's step often fails in an allocation that is unseen")
-
-
-@pytest.mark.parametrize("steps", [0, pytest.param(2, marks=UNSEEN)], ids=["ddp", "ddp and fsdp2"])
-def test_ddp_keeps_its_own_reduction_and_fsdp2_moves_its_shards_of_state(simulated, steps):
+def test_ddp_keeps_its_own_reduction_and_fsdp2_moves_its_shards_of_state(simulated):
     skip_on("torch", "2.4", "has FSDP2 only as a prototype")
     machine = simulated(1324, 1024)  # gloo gives each rank a context on the first card
     script = machine.write(f"""
@@ -190,12 +186,62 @@ def test_ddp_keeps_its_own_reduction_and_fsdp2_moves_its_shards_of_state(simulat
         wide = (nn.Linear(2048, 2048, device="cuda") for _ in range(24))
         model = nn.Sequential(blocks(), nn.Linear(64, 2048), *(fully_shard(one, mesh=mesh) for one in wide))
         optimizer = torch.optim.AdamW(fully_shard(model, mesh=mesh).parameters())
-        train(model, [5] * {steps}, optimizer=optimizer)
+        train(model, [5] * 2, optimizer=optimizer)
         tell(buckets=len(buckets), away=sum(slots["exp_avg"].is_cpu for slots in optimizer.state.values()))
         torch.distributed.destroy_process_group()
     """)
     result = machine.command(*MEMKIT, "run", "--recover", "--", *TORCHRUN, script)
-    assert [(one["buckets"] >= 2, one["away"] > 0) for one in result.told] == [(True, steps > 0)] * 2
+    assert [(one["buckets"] >= 2, one["away"] > 0) for one in result.told] == [(True, True)] * 2
+
+
+FILL = """
+        def fill():
+            x, ballast = torch.ones(3 << 20, device="cuda", requires_grad=True), []
+            for _ in range(70):
+                x = x.exp()
+            with torch._C._DisableTorchDispatch(), contextlib.suppress(torch.OutOfMemoryError):
+                while True:
+                    ballast.append(torch.empty(3 << 20, device="cuda"))
+            return x, ballast
+"""
+
+
+def test_allocations_that_pass_no_operation_get_room_too(card):
+    result = card.run(f"""
+        {SETUP}{FILL}
+        import contextlib, copy, pickle
+        memkit.protect()
+        weight = torch.ones(6 << 20, device="cuda")
+        torch.save(weight, "weight.pt")
+        ways = dict(
+            gathering=lambda: torch.ones(1, device="cuda").untyped_storage().resize_(weight.nbytes),
+            copying=lambda: copy.deepcopy(weight),
+            loading=lambda: torch.load("weight.pt"),
+            unpickling=lambda: pickle.loads(pickle.dumps(weight)),
+            lending=lambda: torch.cuda.caching_allocator_delete(torch.cuda.caching_allocator_alloc(weight.nbytes)),
+        )
+        for way in ways.values():
+            kept, before = fill(), torch.cuda.memory_stats()["num_ooms"]
+            way()
+            tell(has_failed=torch.cuda.memory_stats()["num_ooms"] > before)
+            del kept
+    """)
+    assert [one["has_failed"] for one in result.told] == [True] * 5
+
+
+def test_an_unseen_failure_does_not_read_as_a_cap(card):
+    result = card.run(f"""
+        {SETUP}{FILL}
+        import contextlib
+        memkit.protect()
+        kept = fill()
+        with torch._C._DisableTorchDispatch():
+            diagnosis = failure_of(lambda: torch.empty(6 << 20, device="cuda"))
+        tell(text=str(diagnosis), cause=diagnosis.cause, fraction=torch.cuda.get_per_process_memory_fraction())
+    """)
+    assert (result["fraction"] < 1, result["cause"]) == (True, "working_set")
+    assert "did not see this allocation" in result["text"]
+    assert "set_per_process_memory_fraction" not in result["text"]
 
 
 def test_a_job_with_room_behaves_as_ever_and_is_soon_left_alone(card):

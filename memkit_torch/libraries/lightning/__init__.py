@@ -9,9 +9,9 @@ from memkit.model import Phase, Remedy
 from memkit.model import format_size as size
 from memkit.plugins import Advice, Case, Workload, equal_pieces, keyword_remedy
 from memkit_torch import layers
+from memkit_torch.batches import tensors_in
 from memkit_torch.remedies import ONLY_FOR_A_MEAN, SPILL, SPLIT, has_bfloat16, in_pieces
 from memkit_torch.sizing.optimizers import with_adafactor
-from memkit_torch.sizing.rehearsal import tensors_in
 
 _LIGHTNING = r"(?:lightning/pytorch|pytorch_lightning)/"
 _PHASES: dict[str, Phase] = {

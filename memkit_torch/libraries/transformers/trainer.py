@@ -8,11 +8,11 @@ from attrs import evolve
 from memkit.model import Phase, Remedy
 from memkit.model import format_size as size
 from memkit.plugins import Advice, Case, Footprint, Workload, equal_pieces, keyword_remedy
+from memkit_torch.batches import tensors_in
 from memkit_torch.libraries.transformers import models, splittable
 from memkit_torch.libraries.transformers.loading import sixteen_bits
 from memkit_torch.remedies import ONLY_FOR_A_MEAN, SPILL, SPLIT, has_bfloat16, in_pieces
 from memkit_torch.sizing.optimizers import with_adafactor
-from memkit_torch.sizing.rehearsal import tensors_in
 from memkit_torch.spill import prospects
 
 NO_BATCH_FITS = "accelerate-no-batch"
