@@ -36,6 +36,9 @@ class Interceptor:
                 # Python is ending aborts the process.
                 atexit.register(time.sleep, _TURN_SECONDS)
 
+    def is_in_this_thread(self) -> bool:
+        return self._mode in internals.dispatch_stack()
+
     def leave(self) -> bool:
         """Tells whether it had entered this thread."""
         stack = internals.dispatch_stack()

@@ -36,7 +36,7 @@ def protect_with_failures(seed, rate):
     memkit.protect()
     spiller = spilling()._spillers["torch"]
     spiller._alertness.note_failure()
-    dispatch.Interceptor(fail_at_random).enter()
+    dispatch.Interceptor(fail_at_random, allows_compiling=True).enter()
     spiller._note_start()
     return spilling().ledger
 

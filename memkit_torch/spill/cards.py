@@ -43,9 +43,9 @@ def is_on_host(tensor: Any) -> bool:
 def is_worth_moving(tensor: Any) -> bool:
     torch = sys.modules["torch"]
     is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided and is_card(tensor.device)
-    if not is_plain or tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg() or vars(tensor):
+    if not is_plain or tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
         return False
-    return bool(tensor.untyped_storage().nbytes() >= _SMALLEST_BYTES)
+    return bool(tensor.untyped_storage().nbytes() >= _SMALLEST_BYTES) and not private.has_attributes(tensor)
 
 
 def device_at(index: int | None) -> Any:

@@ -1,4 +1,4 @@
-"""Each use of PyTorch's private API that only spilling makes. The tests reach each one, so they fail when one moves."""
+"""Spilling's uses of PyTorch's private API, but for the compiler's. The tests reach each, and fail when one moves."""
 
 import functools
 import inspect
@@ -27,8 +27,12 @@ def is_in_backward() -> bool:
     return bool(sys.modules["torch"]._C._current_graph_task_id() != -1)
 
 
-def is_in_compiled_backward() -> bool:
-    return "CompiledFunction" in type(sys.modules["torch"]._C._current_autograd_node()).__name__
+def running_node() -> Any:
+    return sys.modules["torch"]._C._current_autograd_node()
+
+
+def is_compiled(node: Any) -> bool:
+    return "CompiledFunction" in type(node).__name__
 
 
 def saving_node(tensor: Any) -> Any:
@@ -38,6 +42,10 @@ def saving_node(tensor: Any) -> Any:
 
 def creation_order(node: Any) -> int:
     return int(node._sequence_nr())
+
+
+def next_creation_order() -> int:
+    return int(sys.modules["torch"]._C._autograd._get_sequence_nr())
 
 
 class SlotReader:
@@ -53,12 +61,12 @@ class SlotReader:
             wrapt.wrap_function_wrapper("torch.autograd.graph", "saved_tensors_hooks.__exit__", self._exit_hooks)
 
     def _enter_hooks(self, enter: Callable[[], Any], hooks: Any, args: Any, kwargs: Any) -> Any:
-        hooks.memkit_span = [self._autograd._get_sequence_nr(), math.inf]
+        hooks.memkit_span = [next_creation_order(), math.inf]
         self._hooked_spans.append(hooks.memkit_span)
         return enter()
 
     def _exit_hooks(self, leave: Callable[..., Any], hooks: Any, args: Any, kwargs: Any) -> Any:
-        getattr(hooks, "memkit_span", [0, 0])[1] = self._autograd._get_sequence_nr()
+        getattr(hooks, "memkit_span", [0, 0])[1] = next_creation_order()
         return leave(*args)
 
     def plainly_saved(self, node: Any) -> list[tuple[Any, Any]]:
@@ -114,12 +122,26 @@ def unversioned(tensor: Any) -> Any:
     return tensor.data
 
 
+def has_attributes(tensor: Any) -> bool:
+    """They would be lost in a move. The compiler's hints on which sizes vary may be."""
+    return any(not (name.startswith("_dynamo_") and name.endswith("_dynamic_indices")) for name in vars(tensor))
+
+
+def has_storage(tensor: Any) -> bool:
+    return bool(sys.modules["torch"]._C._has_storage(tensor))
+
+
 def identity_of(storage: Any) -> int:
     return int(storage._cdata)
 
 
 def has_one_owner(storage: Any) -> bool:
     return bool(sys.modules["torch"]._C._storage_Use_Count(storage._cdata) == 1)
+
+
+def resize(storage: Any, size: int) -> None:
+    """With no second try of its own."""
+    sys.modules["torch"]._C.StorageBase.resize_(storage, size)
 
 
 def show_uploads_to_modes(is_shown: bool) -> None:
@@ -284,71 +306,3 @@ def local_part(tensor: Any) -> Any:
 
 def with_local_part(like: Any, local: Any) -> Any:
     return type(like)(local, like._spec, requires_grad=False) if hasattr(like, "_local_tensor") else local
-
-
-# The compiler
-
-
-def build_guards_as_they_are_checked(is_watching: Callable[[], bool]) -> None:
-    """In older versions, such as 2.8, a tensor's guard records if a mode is on, yet is built with none.
-
-    It would fail at each watched call, until the compiler gave up. So a mode that does nothing stands in meanwhile.
-    """
-
-    def build(construct: Callable[..., None], _: object, args: Any, kwargs: Any) -> None:
-        stack = internals.dispatch_stack()
-        if stack or not is_watching():
-            return construct(*args, **kwargs)
-        internals.push_dispatch_mode(internals.dispatch_mode(lambda function, args, kwargs: function(*args, **kwargs)))
-        try:
-            return construct(*args, **kwargs)
-        finally:
-            internals.set_dispatch_stack(stack)
-
-    when_imported(
-        "torch._dynamo.guards",
-        lambda module: wrapt.wrap_function_wrapper(module, "CheckFunctionManager.__init__", build),
-    )
-
-
-class _Opaque(wrapt.FunctionWrapper):  # type: ignore[misc]
-    def __getattr__(self, name: str) -> Any:
-        if name == "_torchdynamo_orig_callable":  # the compiler would follow it past this wrapper
-            raise AttributeError(name)
-        return getattr(self.__wrapped__, name)
-
-
-def wrap_compiled_graphs(caller_for: Callable[[Any], Callable[[Any, Sequence[Any]], Any]]) -> None:
-    """Make each call of a compiled graph ``caller_for(traced_module)(compiled, args)``."""
-
-    def compile_graph(compile_it: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
-        call = caller_for(args[0])
-        compiled = compile_it(*args, **kwargs)
-        if isinstance(getattr(compiled, "__self__", compiled), sys.modules["torch"].fx.GraphModule):
-            return compiled  # it runs operation by operation already
-        return _Opaque(compiled, lambda compiled, _, args, kwargs: call(compiled, args))
-
-    when_imported(
-        "torch._dynamo.output_graph",
-        lambda module: wrapt.wrap_function_wrapper(module, "OutputGraph.call_user_compiler", compile_graph),
-    )
-
-
-def changed_inputs(traced: Any) -> set[int]:
-    """The positions of the inputs that a traced module changes in place."""
-    examples = (node.meta.get("example_value") for node in traced.graph.nodes if node.op == "placeholder")
-    is_tensor = sys.modules["torch"].is_tensor
-    return {index for index, one in enumerate(examples) if is_tensor(one) and not one.is_inference() and one._version}
-
-
-def save_grad_and_autocast_modes() -> Callable[[], None]:
-    """A graph that fails may be inside a block of its own."""
-    torch = sys.modules["torch"]
-    modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
-
-    def restore() -> None:
-        torch._C._set_grad_enabled(modes[0])
-        torch.set_autocast_enabled("cuda", modes[1])
-        torch.set_autocast_dtype("cuda", modes[2])
-
-    return restore

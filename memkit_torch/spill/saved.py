@@ -13,6 +13,7 @@ from typing import Any
 
 from memkit._shipped import SpillLedger
 from memkit_torch.spill import cards, private
+from memkit_torch.spill.unused import UnusedTensors
 
 _ADOPTED = "memkit_adopted"
 
@@ -25,6 +26,11 @@ class Block:
     def __init__(self, storage: Any) -> None:
         self.storage, self.device, self.size = storage, storage.device, storage.nbytes()
         self.stream, self.is_away = cards.stream_of(self.device), False
+
+    @property
+    def is_on_card(self) -> bool:
+        """A compiled backward pass may have left it empty."""
+        return not self.is_away and self.storage.nbytes() > 0
 
 
 class Packed:
@@ -41,14 +47,16 @@ class Packed:
 
     def on_card(self) -> Any:
         """The tensor if it is there now, for whoever lists the card's holders."""
-        return None if self.block.is_away else cards.tensor_over(self.block.storage, self.dtype, *self.view)
+        return cards.tensor_over(self.block.storage, self.dtype, *self.view) if self.block.is_on_card else None
 
 
 class SavedTensors:
     """``with_room(function)`` calls a function that allocates, making room if it must. ``lock`` guards all moves."""
 
-    def __init__(self, ledger: SpillLedger, with_room: Callable[[Callable[[], Any]], Any], lock: Any) -> None:
-        self._ledger, self._with_room, self._lock = ledger, with_room, lock
+    def __init__(
+        self, ledger: SpillLedger, with_room: Callable[[Callable[[], Any]], Any], lock: Any, unused: UnusedTensors
+    ) -> None:
+        self._ledger, self._with_room, self._lock, self._unused = ledger, with_room, lock, unused
         self._on_card: weakref.WeakValueDictionary[int, Block] = weakref.WeakValueDictionary()
         """By storage, the oldest first."""
         self._slots = private.SlotReader()
@@ -101,7 +109,9 @@ class SavedTensors:
         with self._lock:
             if block.is_away:
                 self._with_room(lambda: self._bring_back(block))
-            tensor = packed.on_card()
+            if self._unused.take(block.storage) or private.has_one_owner(block.storage):
+                self._unused.note_unpacked(block.storage)
+            tensor = cards.tensor_over(block.storage, packed.dtype, *packed.view)
         if (stream := cards.stream_of(block.device)) != block.stream:
             tensor.record_stream(stream)
         return tensor
@@ -121,7 +131,7 @@ class SavedTensors:
     def movable(self, device: Any) -> Iterator[Callable[[], int | None]]:
         """For each block, a function that moves it and gives its size, or ``None`` if there is no RAM for it."""
         for block in list(self._on_card.values()):
-            if block.device == device and private.has_one_owner(block.storage):
+            if block.device == device and block.is_on_card and private.has_one_owner(block.storage):
                 yield lambda block=block: self._send_away(block)  # type: ignore[misc]
 
     def _send_away(self, block: Block) -> int | None:

@@ -14,13 +14,14 @@ from typing import Any
 from memkit._shipped import Impasse, SpillLedger
 from memkit_torch import dispatch, internals, usage
 from memkit_torch.batches import tensors_in
-from memkit_torch.spill import cards, private, retry
+from memkit_torch.spill import cards, private, private_compiler, retry
 from memkit_torch.spill.alertness import Alertness
 from memkit_torch.spill.cards import Headroom, WholeBlocks
 from memkit_torch.spill.checkpoints import Checkpoints
 from memkit_torch.spill.compiled import Graph
 from memkit_torch.spill.optimizers import OptimizerStates
 from memkit_torch.spill.saved import SavedTensors
+from memkit_torch.spill.unused import UnusedTensors, is_in_sight
 
 __tracebackhide__ = True  # these frames stand between the program and its operations
 
@@ -44,9 +45,10 @@ class TorchSpiller:
         self._is_on = self._is_attached = self._has_started = False
         self._thread, self._lock = _ThisThread(), threading.RLock()
         self._alertness, self._headroom, self._whole_blocks = Alertness(), Headroom(ledger), WholeBlocks()
-        self._saved = SavedTensors(ledger, self._moving_with_room, self._lock)
-        self._states = OptimizerStates(ledger, self._moving_with_room, self._lock, self._is_watching, self._alertness)
         self._interceptor = dispatch.Interceptor(self._dispatch, allows_compiling=True)
+        self._unused = UnusedTensors(ledger, self._moving_with_room, self._lock, self._interceptor.is_in_this_thread)
+        self._saved = SavedTensors(ledger, self._moving_with_room, self._lock, self._unused)
+        self._states = OptimizerStates(ledger, self._moving_with_room, self._lock, self._is_watching, self._alertness)
 
     def switch(self, is_on: bool) -> None:
         self._is_on = is_on
@@ -79,8 +81,10 @@ class TorchSpiller:
         private.call_after_new_weights(self._look_afresh)
         Checkpoints(self._saved, self._is_watching).attach()
         private.wrap_undispatched_allocations(self._allocate_again)
-        private.wrap_compiled_graphs(lambda plain: Graph(plain, self._saved, self._ledger, self._is_watching).call)
-        private.build_guards_as_they_are_checked(self._is_watching)
+        private_compiler.wrap_compiled_graphs(
+            lambda plain, in_sight: Graph(plain, in_sight, self._saved, self._ledger, self._is_watching).call
+        )
+        private_compiler.build_guards_as_they_are_checked(self._is_watching)
         self._states.attach()
 
     def _note_start(self) -> None:
@@ -117,6 +121,8 @@ class TorchSpiller:
         self._alertness.end_round()
         if not self._alertness.has_failed:
             self._whole_blocks.give_up()
+        if not self._alertness.is_alert:
+            self._unused.rest()
 
     def _look_afresh(self) -> None:
         self._alertness.forget()
@@ -140,7 +146,10 @@ class TorchSpiller:
     def _dispatch(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         run = functools.partial(operation, *args, **kwargs)
         # Autograd detaches a result in order to save it, when its node is not complete yet.
-        if operation is self._detach or not self._is_on or self._thread.is_making_room:
+        if operation is self._detach or self._thread.is_making_room:
+            return run()
+        self._unused.prepare((args, kwargs))
+        if not self._is_on:
             return run()
         torch, habits = self._torch, retry.habits_of(operation)
         # While a backward pass runs, other threads may be freeing its graph, unless it builds a new one.
@@ -231,7 +240,7 @@ class TorchSpiller:
             return "in_use"
         with self._lock, self._making_room():
             cards.finish_work(device)
-            for move in chain(self._saved.movable(device), self._states.movable(device)):
+            for move in chain(self._saved.movable(device), self._states.movable(device), self._unused.movable(device)):
                 moved = move()
                 freed, lacks_ram = freed + (moved or 0), moved is None
                 if lacks_ram or freed >= shortage.size:
@@ -244,7 +253,7 @@ class TorchSpiller:
 
     def _why_nothing_moves(self, shortage: retry.Shortage) -> Impasse:
         optimizer, saved = self._thread.optimizer, self._saved.has_any(shortage.device)
-        if private.is_in_compiled_backward():
+        if private.is_compiled(node := private.running_node()) and not is_in_sight(node):
             return "compiled"
         if optimizer is not None and not saved and not self._states.can_slice(optimizer):
             return "foreign_optimizer"

@@ -244,6 +244,29 @@ CHECKS = [
         lambda told: told["same"] is not False and told["failures"] > 0,
     ),
     Check(
+        "spilled_compiled_backward",
+        """
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        torch = load("torch")
+        memkit.protect()
+        nn = torch.nn
+        blocks = [nn.Sequential(nn.Linear(64, 1024), nn.GELU(), nn.Linear(1024, 64)) for _ in range(3)]
+        model = torch.compile(nn.Sequential(*blocks, nn.Linear(64, 3803)).cuda())
+        def gradients():
+            torch.manual_seed(0), model.zero_grad()
+            logits = model(torch.randn(61, 256, 64, device="cuda"))
+            logits.mean().backward()
+            return [weight.grad.cpu() for weight in model.parameters()]
+        expected = gradients()
+        memkit.release()
+        memkit.limit(max_memory="724MiB")
+        found = gradients()
+        same = all(map(torch.equal, found, expected)) if "GPUSIM_LEDGER" not in os.environ else None
+        tell(same=same, failures=torch.cuda.memory_stats()["num_ooms"])
+        """,
+        lambda told: told["same"] is not False and told["failures"] > 0,
+    ),
+    Check(
         "a_step_in_pieces",
         """
         torch = load("torch")

@@ -40,6 +40,7 @@ SETUP = """
             expected = [train(seed, **case) for seed, case in enumerate(cases)]
             from forced_spilling import protect_with_failures
             ledger = protect_with_failures(seed=0, rate=0.1)
+            torch.compiler.reset()
             for seed, case in enumerate(cases):
                 found = train(seed, **case)
                 moved, ledger._tally = ledger._tally.moved, None
@@ -68,3 +69,32 @@ def test_drawn_losses_optimizers_and_failure_points(cpu):
     """)
     assert [one for one in result.told if not one["same"] or "saved" not in one["moved"]] == []
     assert len(result.told) == 8
+
+
+def test_a_compiled_backward_pass_gets_back_all_that_was_taken_from_it(cpu):
+    result = cpu.run(f"""
+        {SETUP}
+        from memkit_torch.spill.unused import UnusedTensors
+        class Precomputed(torch.autograd.Function):
+            @staticmethod
+            def forward(context, weight):
+                context.save_for_backward(square := weight @ weight)
+                return square.sum()
+            @staticmethod
+            def backward(context, gradient):
+                return context.saved_tensors[0]  # so the graph returns it untouched
+        def whole(first, second, x, y):
+            return contrastive(first, second, x, y), Precomputed.apply(spare)
+        torch._functorch.config.donated_buffer = False
+        def compiled(*arguments):
+            loss, other = torch.compile(whole, backend="aot_eager", fullgraph=True)(*arguments)
+            gradients = torch.autograd.grad(loss + other, spare, retain_graph=True)
+            with torch._C._DisableTorchDispatch():
+                assert gradients[0].untyped_storage().nbytes() and gradients[0].equal(spare @ spare)
+            return loss
+        spare, emptied, empty = nn.Parameter(torch.randn(9, 9)), [], UnusedTensors._empty
+        UnusedTensors._empty = lambda *arguments: emptied.append(1) or empty(*arguments)
+        compare([dict(loss=compiled, steps=8)])
+        tell(emptied=len(emptied))
+    """)
+    assert (result["same"], result["emptied"] > 20) == (True, True)
