@@ -54,5 +54,5 @@ def _take_the_cpu_for_a_card():
     cards.is_card, cards.device_at = lambda device: True, lambda index: torch.device("cpu")
     cards.stream_of, cards.on_stream = lambda device: None, contextlib.nullcontext
     cards.finish_work, cards.generator_of = lambda device: None, lambda device: torch.default_generator
-    cards.room, cards.live_bytes = lambda device: 1 << 40, lambda device: 1 << 40
+    cards.room = cards.pool_bytes = cards.live_bytes = lambda device: 1 << 40
     cards.Headroom.leave = cards.WholeBlocks.keep = lambda *_: None

@@ -86,13 +86,17 @@ def live_bytes(device: Any) -> int:
     return int(sys.modules["torch"].cuda.memory_allocated(device))
 
 
+def pool_bytes(device: Any) -> int:
+    return int(sys.modules["torch"].cuda.memory_reserved(device))
+
+
 def free_bytes(device: Any) -> int:
     return room(device) - live_bytes(device)
 
 
 def surely_has_room(device: Any, size: int) -> bool:
     """Without the pool's holes, which may all be too small."""
-    return room(device) - int(sys.modules["torch"].cuda.memory_reserved(device)) >= size + _ROUNDING_OF_SEGMENTS
+    return room(device) - pool_bytes(device) >= size + _ROUNDING_OF_SEGMENTS
 
 
 def can_allocate(device: Any, size: int) -> bool:

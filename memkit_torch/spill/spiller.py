@@ -27,6 +27,8 @@ __tracebackhide__ = True  # these frames stand between the program and its opera
 
 # A library that still fails with this many times its usual room has another trouble.
 _TRIES_BESIDE_THE_POOL = 4
+# Each failure waits for the card and empties the pool's cache, which costs about as much as moving this.
+_LEAST_MOVE = 32 << 20
 
 
 class _ThisThread(threading.local):
@@ -238,12 +240,14 @@ class TorchSpiller:
         room = cards.room(device)
         if shortage.size > room:
             return "in_use"
+        unused = room - cards.pool_bytes(device) if shortage.is_in_the_pool else 0
+        missing = max(shortage.size - unused, min(shortage.size, _LEAST_MOVE))
         with self._lock, self._making_room():
             cards.finish_work(device)
             for move in chain(self._saved.movable(device), self._states.movable(device), self._unused.movable(device)):
                 moved = move()
                 freed, lacks_ram = freed + (moved or 0), moved is None
-                if lacks_ram or freed >= shortage.size:
+                if lacks_ram or freed >= missing:
                     break
         if freed:
             self._short_device = device
