@@ -184,23 +184,38 @@ class WholeBlocks:
 
     def __init__(self) -> None:
         self._earlier = self._own = ""
+        self._mib = 0
 
     def keep(self) -> None:
         cuda, settings = sys.modules["torch"].cuda, internals.allocator_settings()
-        if (
-            self._own
-            or any(way in settings for way in _OWN_WAYS_AGAINST_HOLES)
-            or cuda.get_allocator_backend() != "native"
-        ):
-            return
-        huge = int(internals.FractionKnob("cuda").total_bytes(0) * _HUGE_BLOCK)
-        # PyTorch frees a block above the bound without asking whether it is only a part of its segment.
-        split = [segment["total_size"] for segment in cuda.memory_snapshot() if len(segment["blocks"]) > 1]
-        mib = (max(huge, _LEAST_HUGE, *split) >> 20) + 1
-        self._earlier, self._own = settings, f"{settings},max_split_size_mb:{mib}".lstrip(",")
+        has_own_way = any(way in settings for way in _OWN_WAYS_AGAINST_HOLES)
+        if not self._own and not has_own_way and cuda.get_allocator_backend() == "native":
+            self._earlier, huge = settings, int(internals.FractionKnob("cuda").total_bytes(0) * _HUGE_BLOCK)
+            self._set(max(_mib_above(huge), _lowest_safe_mib()))
+
+    def tighten(self) -> None:
+        """Once a card is full, each hole must be made up for by moving more."""
+        is_in_force = self._own and internals.allocator_settings() == self._own
+        if is_in_force and self._mib > _mib_above(_LEAST_HUGE) and (mib := _lowest_safe_mib()) < self._mib:
+            self._set(mib)
+
+    def _set(self, mib: int) -> None:
+        self._mib, self._own = mib, f"{self._earlier},max_split_size_mb:{mib}".lstrip(",")
         private.configure_allocator(self._own)
+        if (safe := _lowest_safe_mib()) > mib and internals.allocator_settings() == self._own:
+            self._set(safe)  # another thread has split a segment meanwhile
 
     def give_up(self) -> None:
         if self._own and internals.allocator_settings() == self._own:
             private.configure_allocator(self._earlier)
         self._own = ""
+
+
+def _lowest_safe_mib() -> int:
+    """PyTorch frees a block above the bound without asking whether it is only a part of its segment."""
+    split = [one["total_size"] for one in sys.modules["torch"].cuda.memory_snapshot() if len(one["blocks"]) > 1]
+    return _mib_above(max([_LEAST_HUGE, *split]))
+
+
+def _mib_above(size: int) -> int:
+    return (size >> 20) + 1

@@ -44,7 +44,7 @@ class TorchSpiller:
         self._short_device: Any = None
         """The last one that ran out."""
         self._detach = self._torch.ops.aten.detach.default
-        self._is_on = self._is_attached = self._has_started = False
+        self._is_on = self._is_attached = self._has_started = self._has_just_spilled = False
         self._thread, self._lock = _ThisThread(), threading.RLock()
         self._alertness, self._headroom, self._whole_blocks = Alertness(), Headroom(ledger), WholeBlocks()
         self._interceptor = dispatch.Interceptor(self._dispatch, allows_compiling=True)
@@ -113,6 +113,9 @@ class TorchSpiller:
                 self._alertness.note_call(module, inputs)
             if self._alertness.is_round_new and self._torch.is_grad_enabled():
                 self._whole_blocks.keep()
+            if self._has_just_spilled and self._torch.is_grad_enabled():  # between steps, few segments are split
+                self._has_just_spilled = False
+                self._whole_blocks.tighten()
         self._follow()
 
     def _after_model(self) -> None:
@@ -139,6 +142,7 @@ class TorchSpiller:
         if self._is_real_work():
             if self._short_device is not None:
                 self._ledger.count_step(cards.live_bytes(self._short_device))
+                self._has_just_spilled = True
             self._end_round()
         self._follow()
 

@@ -158,6 +158,22 @@ def test_a_job_that_does_not_fit_finishes(card, job):
     assert card.run(f"{SETUP}\n        {start}{job[1]}").stderr.count(BEGAN) == 1
 
 
+def test_after_a_step_has_spilled_fewer_blocks_are_split_and_none_above_the_bound(simulated):
+    skip_on("torch", "2.4", "cannot tell its allocator's settings")
+    result = simulated(4096).run(f"""
+        {SETUP}
+        memkit.protect()
+        model = blocks().cuda()
+        optimizer = torch.optim.Adam(model.parameters())
+        for rows in (211, 211, 173, 211):
+            train(model, [rows], optimizer=optimizer)
+            split = [one["total_size"] >> 20 for one in torch.cuda.memory_snapshot() if len(one["blocks"]) > 1]
+            tell(bound=int(torch._C._accelerator_getAllocatorSettings().split(":")[1]), split=max(split))
+    """)
+    assert (result.told[0]["bound"], result.told[-1]["bound"]) == (129, 21)
+    assert all(one["split"] < one["bound"] for one in result.told)
+
+
 def test_a_model_across_two_cards_spills_from_each(simulated):
     result = simulated(1024, 1024).run(f"""
         {SETUP}
