@@ -158,7 +158,7 @@ def _situations(case: Case) -> Iterator[Remedy]:
         code = "nearest = torch.cat([torch.cdist(rows, y).argmin(1) for rows in x.split(1024)])"
         yield Remedy("check_shapes", text, code)
     if case.failure.phase == "load":
-        text = "torch.load puts each tensor back on the device that it was saved from. Load onto the CPU instead."
+        text = "torch.load puts all of a checkpoint on the GPU if it was saved or is mapped there. Load onto the CPU."
         yield Remedy("checkpoint_on_host", text, 'checkpoint = torch.load(path, map_location="cpu")')
 
 

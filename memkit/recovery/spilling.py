@@ -55,6 +55,8 @@ class _Tally:
     steps: int = 0
     """Those in which something moved."""
     has_moved_in_step: bool = False
+    has_ended_in_failure: bool = False
+    """Until the job shows that it goes on."""
     most_held: int = 0
     room: int = 0
     rows: int | None = None
@@ -69,7 +71,7 @@ class Ledger:
     def __init__(self) -> None:
         self._held = self._credit = self._missing = 0
         self._tally: _Tally | None = None
-        self._has_announced = False
+        self._has_announced = self._has_uncompiled = False
         self._impasses: Notes[str] = Notes()
         self._lock = threading.RLock()
 
@@ -101,6 +103,7 @@ class Ledger:
     def count_move(self, cargo: Cargo, size: int) -> None:
         tally = self._running_tally()
         tally.moved[cargo] += size
+        tally.has_ended_in_failure = False
         tally.steps += not tally.has_moved_in_step
         tally.has_moved_in_step, tally.most_held = True, max(tally.most_held, self._held)
         recovering().most_spilled = max(recovering().most_spilled, self._held)
@@ -122,13 +125,18 @@ class Ledger:
 
     def count_step(self, live: int) -> None:
         if tally := self._tally:
-            tally.has_moved_in_step, tally.fixed = False, live + self._held
+            tally.has_moved_in_step = tally.has_ended_in_failure = False
+            tally.fixed = live + self._held
 
     def note_ceiling(self, size: int) -> None:
         recovering().ceilings.add(size)
 
     def note_uncompiled(self) -> None:
-        log.warning("memkit: a compiled graph does not fit whole, so it now runs uncompiled, and its tensors can move.")
+        if not self._has_uncompiled:
+            self._has_uncompiled = True
+            log.warning(
+                "memkit: a compiled graph that does not fit whole now runs uncompiled, so its tensors can move."
+            )
 
     def give_up(self, error: BaseException, impasse: Impasse) -> None:
         lack = (
@@ -136,26 +144,29 @@ class Ledger:
             f"{size(max(self._missing, 0))} more was missing. Free some RAM, or raise the container's limit"
         )
         self._impasses.keep(error, lack if impasse == "no_ram" else _IMPASSES[impasse])
-        self._tally = None  # a summary would be of a run that did not finish
+        if self._tally:
+            self._tally.has_ended_in_failure = True
 
     def impasse_of(self, error: BaseException) -> str | None:
         return self._impasses.of(error)
 
     def report(self) -> None:
         tally, self._tally = self._tally, None
-        if not tally or not tally.steps:
+        if not tally or not tally.steps or tally.has_ended_in_failure:
             return
         cargo = " and ".join(words for kind, words in _CARGO.items() if tally.moved[kind])
         share = tally.seconds / (time.monotonic() - tally.began)
         log.warning(
-            "memkit: %s moved to RAM and back in a step (%s), in %d step(s). That took %.0f%% of the time.\n"
+            "memkit: %s%s moved to RAM and back in a step (%s), in %d step(s). That took %.0f%% of the time.\n"
             "    To need none: %s.",
+            f"on rank {rank}, " if (rank := os.environ.get("RANK")) and os.environ.get("WORLD_SIZE") != "1" else "",
             *(size(tally.moved.total() // tally.steps), cargo, tally.steps, 100 * share, ", or ".join(_cures(tally))),
         )
 
 
 def _cures(tally: _Tally) -> Iterator[str]:
-    yield f"about {size(tally.most_held)} more on the GPU than the {size(tally.room)} that it had"
+    more = size(round((tally.room + tally.most_held) * _HOLES) - tally.room)
+    yield f"about {more} more on the GPU" + (f" than the {size(tally.room)} that it had" if tally.room else "")
     if tally.fixed is None:
         return
     part = (tally.room / _HOLES - tally.fixed) / max(tally.room + tally.most_held - tally.fixed, 1)

@@ -9,6 +9,7 @@ that is nearly full, only an exact repeat counts as seen. After a failure the wa
 import sys
 import time
 from collections import UserDict
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from memkit_torch.spill import cards
@@ -19,6 +20,7 @@ _ROOMY = 0.8
 _LOOK_SECONDS = 0.2
 _MOST_REMEMBERED = 4096
 _DEEPEST = 4
+_BACKWARD_GRAPH = object()
 
 
 class _Load(NamedTuple):
@@ -29,8 +31,8 @@ class _Load(NamedTuple):
 
 
 class _History:
-    def __init__(self, module: Any) -> None:
-        self.frozen = [weight for weight in module.parameters() if not weight.requires_grad]
+    def __init__(self, weights: Iterable[Any]) -> None:
+        self.frozen = [weight for weight in weights if not weight.requires_grad]
         self.sizes: set[int] = set()
         self.highest = self.confirmed = _Load()
 
@@ -67,18 +69,26 @@ class Alertness:
         key = (id(module) if _has_parts(module) else None, type(module), module.training, trains)
         history = self._histories.get(key)
         if history is None or any(weight.requires_grad for weight in history.frozen):
-            history = self._histories[key] = _History(module)
+            history = self._histories[key] = _History(module.parameters())
         tensors = _tensors_in(inputs, _DEEPEST)
-        size, earlier = sum(tensor.numel() for tensor in tensors), self._round.get(key, _Load())
+        self._note_load(key, history, size := sum(tensor.numel() for tensor in tensors))
+        self.trains |= trains
+        if self.is_alert and len(self._round) == 1 and size > self._largest:
+            self._largest, self.rows = size, len(tensors[0]) if tensors[0].ndim and not tensors[0].is_nested else None
+
+    def note_backward_graph(self) -> None:
+        """It holds as much as the forward pass, so it counts as one more call, of the size of the round so far."""
+        size = sum(load.total for key, load in self._round.items() if key is not _BACKWARD_GRAPH)
+        self._note_load(_BACKWARD_GRAPH, self._histories.setdefault(_BACKWARD_GRAPH, _History(())), size)
+
+    def _note_load(self, key: object, history: _History, size: int) -> None:
+        earlier = self._round.get(key, _Load())
         load = self._round[key] = _Load(max(earlier.largest, size), earlier.total + size)
         is_within = size <= history.confirmed.largest and load.total <= history.confirmed.total
         if not size or not is_within or (self._is_tight and size not in history.sizes):
             self.is_round_new = self.is_alert = True
         if len(history.sizes) < _MOST_REMEMBERED:
             history.sizes.add(size)
-        self.trains |= trains
-        if self.is_alert and len(self._round) == 1 and size > self._largest:
-            self._largest, self.rows = size, len(tensors[0]) if tensors[0].ndim and not tensors[0].is_nested else None
 
     def end_round(self) -> None:
         loads, was_new = self._round.copy(), self.is_round_new

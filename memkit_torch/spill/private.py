@@ -35,6 +35,20 @@ def is_compiled(node: Any) -> bool:
     return "CompiledFunction" in type(node).__name__
 
 
+def call_before_building_backward_graphs(callback: Callable[[], None]) -> None:
+    """Before each backward pass with ``create_graph``."""
+    autograd = sys.modules["torch"].autograd
+    plain, hidden = autograd._engine_run_backward, _unless_compiled(callback)
+
+    def run(outputs: Any, gradients: Any, keeps_graph: bool, creates_graph: bool, *args: Any, **kwargs: Any) -> Any:
+        if creates_graph:
+            hidden()
+        return plain(outputs, gradients, keeps_graph, creates_graph, *args, **kwargs)
+
+    autograd._engine_run_backward = run
+    when_imported("torch._dynamo", lambda dynamo: dynamo.eval_frame.skip_code(run.__code__))
+
+
 def saving_node(tensor: Any) -> Any:
     """A view's own node saves nothing, and asking for it below autograd could build it wrongly."""
     return (tensor if tensor._base is None else tensor._base).grad_fn

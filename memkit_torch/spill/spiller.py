@@ -80,6 +80,7 @@ class TorchSpiller:
             os.register_at_fork(after_in_child=self._interceptor.leave)
         private.call_around_outermost_modules(self._before_model, self._after_model)
         private.call_around_optimizer_steps(self._before_update, self._after_update)
+        private.call_before_building_backward_graphs(self._before_backward_graph)
         private.call_after_new_weights(self._look_afresh)
         Checkpoints(self._saved, self._is_watching).attach()
         private.wrap_undispatched_allocations(self._allocate_again)
@@ -117,6 +118,12 @@ class TorchSpiller:
                 self._has_just_spilled = False
                 self._whole_blocks.tighten()
         self._follow()
+
+    def _before_backward_graph(self) -> None:
+        """A gradient penalty doubles a step, and often comes only in some steps."""
+        if self._is_real_work() and not internals.is_tracing():
+            self._alertness.note_backward_graph()
+            self._follow()
 
     def _after_model(self) -> None:
         if not self._alertness.trains and self._is_real_work():  # without gradients, each call is a round

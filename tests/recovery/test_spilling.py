@@ -6,6 +6,8 @@ import sys
 import pytest
 from rig import MEMKIT, ROOT, TORCHRUN, assert_shown, skip_on
 
+from memkit.model import parse_size
+
 pytestmark = pytest.mark.torch
 
 BEGAN = "memkit: the GPU is full"
@@ -35,7 +37,7 @@ def flat(text):
     return " ".join(text.split())
 
 
-def test_an_unedited_loop_finishes_and_is_told_the_batch_that_needs_no_spilling(card):
+def test_an_unedited_loop_finishes_and_is_told_the_batch_and_the_card_that_need_no_spilling(card, simulated):
     script = card.write(f"{SETUP}\n        train(blocks().cuda(), [int(sys.argv[1])] * 3)")
     result = card.command(*MEMKIT, "run", "--recover", "--", sys.executable, script, 61)
     assert result.stderr.count(BEGAN) == 1
@@ -45,6 +47,20 @@ def test_an_unedited_loop_finishes_and_is_told_the_batch_that_needs_no_spilling(
     rows = int(re.search(r"a batch of about (\d+) in place of 61", result.stderr)[1])
     assert card.run(f"{SETUP}\n        train(blocks().cuda(), [{rows}] * 3)").status == 0
     assert rows > 20
+    more = parse_size(re.search(r"about ([\d.]+ \w+) more on the GPU", result.stderr)[1]) >> 20
+    assert simulated(1024 + more).run(f"{SETUP}\n        train(blocks().cuda(), [61] * 3)").status == 0
+    assert more < 1300
+
+
+def test_the_summary_counts_the_steps_before_a_failure_that_the_job_survived(card):
+    result = card.run(f"""
+        {SETUP}
+        memkit.protect()
+        train(model := blocks().cuda(), [61] * 2)
+        failure_of(lambda: torch.empty(1 << 30, device="cuda"))
+        train(model, [61])
+    """)
+    assert "in 3 step(s)" in result.stderr
 
 
 def test_saved_tensors_and_optimizer_state_come_back_byte_for_byte(card):
@@ -143,6 +159,16 @@ def test_saved_tensors_and_optimizer_state_come_back_byte_for_byte(card):
         assert not is_watched()
         train(model.requires_grad_(), [61], optimizer=optimizer)
         """,
+        "a late gradient penalty": """
+        model = blocks().cuda()
+        optimizer = torch.optim.Adam(model.parameters())
+        for step in range(8):
+            loss = model(x := torch.randn(19, 256, 64, device="cuda", requires_grad=True)).mean()
+            if step == 7:
+                assert not is_watched()
+                loss = loss + torch.autograd.grad(loss, x, create_graph=True)[0].square().mean()
+            loss.backward(), optimizer.step(), optimizer.zero_grad()
+        """,
         "accumulate with batch norm": """
         model = nn.Sequential(nn.BatchNorm1d(256), blocks()).cuda()
         memkit.accumulate(model, lambda x: model(x).mean())(torch.randn(61, 256, 64, device="cuda"))
@@ -208,6 +234,7 @@ def test_ddp_keeps_its_own_reduction_and_fsdp2_moves_its_shards_of_state(simulat
     """)
     result = machine.command(*MEMKIT, "run", "--recover", "--", *TORCHRUN, script)
     assert [(one["buckets"] >= 2, one["away"] > 0) for one in result.told] == [(True, True)] * 2
+    assert sorted(re.findall(r"memkit: on rank (\d), ", result.stderr)) == ["0", "1"]
 
 
 FILL = """
