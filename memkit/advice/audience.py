@@ -1,14 +1,16 @@
 """Fits a remedy to the system and the program of the person who will paste it."""
 
 import re
-from collections.abc import Callable
+import shlex
+from collections.abc import Callable, Sequence
 
 from attrs import evolve
 
 from memkit._shipped import Extras
 from memkit.advice import phases
-from memkit.advice.catalogue import CATALOGUE, Entry
+from memkit.advice.catalogue import ANY_JOB, CATALOGUE, Entry
 from memkit.advice.signs import may_be_nvidia_on_linux
+from memkit.invocation.launch import launch
 from memkit.model import Remedy
 from memkit.plugins import Case
 from memkit.registry.asking import capable
@@ -54,10 +56,18 @@ def _setting(name: str, value: str, case: Case) -> str:
     return f"set {name}={value}" if case.trace.system == "windows" else f"{name}={value} PROGRAM"
 
 
+def pointer_to_estimate(case: Case, command: Sequence[str] | None) -> str | None:
+    if not can_be_estimated(case):
+        return None
+    job = shlex.join(["--", *command]) if command else ANY_JOB
+    return f"For the job's whole need, and the smallest card that would do: memkit estimate {job}"
+
+
 def can_be_estimated(case: Case) -> bool:
     """A failure shows only how far the job came."""
     is_too_large = case.cause in ("working_set", "oversized_request")
-    return is_too_large and may_be_nvidia_on_linux(case) and _memkit_can_act(case, Extras.join_dry_run)
+    is_real = not launch().is_simulated
+    return is_too_large and is_real and may_be_nvidia_on_linux(case) and _memkit_can_act(case, Extras.join_dry_run)
 
 
 def _memkit_can_act(case: Case, needs: Callable[..., object] | None) -> bool:

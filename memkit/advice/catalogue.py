@@ -6,6 +6,9 @@ from typing import NamedTuple
 from memkit._shipped import Extras
 from memkit.plugins import AppliesLimits
 
+ANY_JOB = "-- python train.py"
+"""Ends a command in place of the job's own, until that is known."""
+
 
 class Entry(NamedTuple):
     id: str
@@ -51,7 +54,7 @@ _ENTRIES = (
     Entry(
         "share_device",
         "Cap each job that shares the card.",
-        "memkit run --fraction 0.45 -- python train.py",
+        f"memkit run --fraction 0.45 {ANY_JOB}",
         code_needs=AppliesLimits.apply_share,
     ),
     Entry(
@@ -88,7 +91,7 @@ _ENTRIES = (
     Entry(
         "wait_for_room",
         "Let memkit wait until a card is free, and run the job there.",
-        "memkit run --devices auto --wait -- python train.py",
+        f"memkit run --devices auto --wait {ANY_JOB}",
         code_needs=AppliesLimits.apply_share,
         is_code_only=True,
     ),

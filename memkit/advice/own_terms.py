@@ -8,34 +8,26 @@ from functools import cached_property
 from attrs import evolve
 
 from memkit.advice.audience import can_be_estimated
+from memkit.advice.catalogue import ANY_JOB
 from memkit.advice.wording import SEARCH_BY_HAND
 from memkit.invocation import changes
 from memkit.invocation.settings import Invocation, Setting
-from memkit.invocation.survey import launch, survey, whole_command
+from memkit.invocation.survey import survey, whole_command
 from memkit.model import Edit, Remedy
 from memkit.model._commands import masked_text
 from memkit.plugins import Case
-
-# How a remedy writes the job where its command is not known.
-_ANY_JOB = ("--", "python", "train.py")
 
 
 class OwnTerms:
     def __init__(self, case: Case) -> None:
         self._case = case
-        self._command: list[str] | None = None
+        self.command: list[str] | None = None
         with suppress(Exception):  # its launcher or its working folder may be gone
-            self._command = whole_command() if case.trace.is_live else None
+            self.command = whole_command()
 
     @cached_property
     def _invocation(self) -> Invocation:
-        return survey(self._command or (), (frame.file for frame in self._case.trace.frames))
-
-    def pointer_to_estimate(self) -> str | None:
-        if launch().is_simulated or not can_be_estimated(self._case):
-            return None
-        command = shlex.join(["memkit", "estimate", "--", *(self._command or _ANY_JOB[1:])])
-        return f"For the job's whole need, and the smallest card that would do: {command}"
+        return survey(self.command or (), (frame.file for frame in self._case.trace.frames))
 
     def put(self, remedy: Remedy) -> Remedy:
         with suppress(Exception):  # the program's files and parsers may hold anything, and the remedy stands without
@@ -43,17 +35,17 @@ class OwnTerms:
         return remedy
 
     def _in_own_terms(self, remedy: Remedy) -> Remedy:
-        if not self._command:
+        if not self.command:
             return remedy
-        if (code := remedy.code or "").endswith(shlex.join(_ANY_JOB)):
-            return _as_command(remedy, [*shlex.split(code)[: 1 - len(_ANY_JOB)], *self._command])
+        if (code := remedy.code or "").endswith(ANY_JOB):
+            return _as_command(remedy, [*shlex.split(code.removesuffix(ANY_JOB)), "--", *self.command])
         if remedy.id == "smaller_batch" and not (remedy.arguments or self._case.fitting_batch):
-            return self._searching(remedy, self._command)
+            return self._searching(remedy, self.command)
         if not (values := self._values(remedy)):
             return remedy
         if remedy.id == "smaller_batch" and not remedy.arguments and self._invocation.accumulation():
             remedy = evolve(remedy, text=f"{remedy.text} Each update shrinks with it, unless you accumulate more.")
-        command, edits = changes.changed(self._command, self._invocation, values)
+        command, edits = changes.changed(self.command, self._invocation, values)
         if not edits:
             return _as_command(remedy, command)
         if remedy.arguments:  # its keywords say it already
@@ -78,7 +70,7 @@ class OwnTerms:
 
     def _searching(self, remedy: Remedy, command: Sequence[str]) -> Remedy:
         has_a_number = remedy.code and not remedy.text.endswith(SEARCH_BY_HAND)
-        if has_a_number or launch().is_simulated or not (can_be_estimated(self._case) and self._invocation.batch(None)):
+        if has_a_number or not (can_be_estimated(self._case) and self._invocation.batch(None)):
             return remedy
         text = f"{remedy.text.removesuffix(SEARCH_BY_HAND)} This finds the largest that fits, and needs no GPU."
         return _as_command(evolve(remedy, text=text), ["memkit", "plan", "--", *command])

@@ -9,7 +9,7 @@ from memkit.advice.catalogue import CATALOGUE
 from memkit.advice.plans import planned_ids
 from memkit.advice.wording import worded
 from memkit.causes.figures import Figures
-from memkit.invocation.survey import launch
+from memkit.invocation.launch import launch
 from memkit.model import Remedy
 from memkit.plugins import Case
 

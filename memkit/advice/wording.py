@@ -7,7 +7,7 @@ from collections.abc import Callable
 from attrs import evolve
 
 from memkit.advice import phases, signs
-from memkit.advice.catalogue import Entry
+from memkit.advice.catalogue import ANY_JOB, Entry
 from memkit.causes.figures import Figures
 from memkit.machine import context
 from memkit.model import Remedy
@@ -185,9 +185,7 @@ def _wait_for_room(remedy: Remedy, case: Case, figures: Figures) -> Remedy:
     if gibibytes * GIB > figures.total - context.LARGE:
         return remedy
     text = f"Let memkit wait until a card has room. The job needed {size(needed)} so far; ask for more if it grows."
-    return evolve(
-        remedy, text=text, code=f"memkit run --max-memory {gibibytes}GiB --devices auto --wait -- python train.py"
-    )
+    return evolve(remedy, text=text, code=f"memkit run --max-memory {gibibytes}GiB --devices auto --wait {ANY_JOB}")
 
 
 def _share_process(remedy: Remedy, case: Case, figures: Figures) -> Remedy:
@@ -207,7 +205,7 @@ def _fraction_for(pools: float, total: int) -> float:
 
 def _limit_code(fraction: float, figures: Figures) -> str:
     if figures.live_facts.launched:
-        return f"memkit run --fraction {fraction:g} -- python train.py"
+        return f"memkit run --fraction {fraction:g} {ANY_JOB}"
     return f"memkit.limit(fraction={fraction:g})"
 
 

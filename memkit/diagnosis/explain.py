@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from attrs import evolve
 
 from memkit.advice import situations
-from memkit.advice.own_terms import OwnTerms
+from memkit.advice.audience import pointer_to_estimate
 from memkit.advice.phases import what_would_tell, with_presumed_phase
 from memkit.advice.plans import OWN_SIZE
 from memkit.advice.ranking import ranked
@@ -49,17 +49,22 @@ def explain(
     if live_facts.growth and "leak" not in (case.cause, *case.also):
         reasons.append(str(live_facts.growth))
     evidence = [failure.damage, unrecovered, *_assumptions(failure), *reasons, *failure.notes, *answers.evidence]
-    terms, remedies = OwnTerms(case), ranked(case, figures, answers.offers, answers.ruled_out)
+    command, remedies = None, ranked(case, figures, answers.offers, answers.ruled_out)
+    if case.trace.is_live:
+        from memkit.advice.own_terms import OwnTerms  # it would slow the diagnosis of a log
+
+        terms = OwnTerms(case)
+        command, remedies = terms.command, tuple(map(terms.put, remedies))
     if remedies and remedies[0].id == "smaller_batch":
         evidence.append(case.workload.caveat)
-    evidence += [*live_facts.notes, what_would_tell(case), terms.pointer_to_estimate()]
+    evidence += [*live_facts.notes, what_would_tell(case), pointer_to_estimate(case, command)]
     return Diagnosis(
         cause=case.cause,
         situation=case.situation,
         confidence="measured" if causes[0].measured and failure.certain else "presumed",
         summary=_summary(failure, headline),
         evidence=tuple(dict.fromkeys(filter(None, evidence))),
-        remedies=tuple(map(terms.put, remedies)),
+        remedies=remedies,
         holders=live_facts.holders,
         failure=case.failure,
         origin=origin,

@@ -18,9 +18,10 @@ from memkit.estimation import downloads, edits
 from memkit.estimation.downloads import stop_uploads
 from memkit.estimation.progress import FEWEST_STEPS, MOST_PASSES, Progress
 from memkit.inspection.notes import recovering
+from memkit.invocation.launch import launch
 from memkit.invocation.parsers import listen_to_parsers
 from memkit.invocation.settings import Invocation
-from memkit.invocation.survey import launch, survey
+from memkit.invocation.survey import survey
 from memkit.machine import visibility
 from memkit.machine.warning import describe
 from memkit.model import Device, Diagnosis, Edit, format_size
@@ -54,6 +55,11 @@ class Outcome:
     """Given for a plan."""
     was_recovered: bool = False
     spilled_bytes: int = 0
+
+    @property
+    def whole_peak(self) -> Peak | None:
+        """The peak of a run that showed its whole need."""
+        return None if self.ran_out or self.doubt else self.peak
 
 
 def start(settings: dict[str, Any]) -> None:

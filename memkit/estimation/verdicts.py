@@ -54,9 +54,9 @@ class Trials:
             raise Interrupted(self._so_far(interruption.known)) from None
 
     def judged(self, outcome: Outcome) -> Estimate:
-        peak, card = outcome.peak, self.card
+        peak, card = outcome.whole_peak, self.card
         unknown = Estimate(verdict="unknown", gpu=card.name, total_bytes=card.mib * MIB, steps=outcome.steps)
-        if outcome.doubt or outcome.ran_out or peak is None:
+        if peak is None:
             reason = outcome.doubt or "It runs out on a card of any size."
             return evolve(unknown, notes=tuple(dict.fromkeys((reason, *outcome.notes))))
         recovery = [_RECOVERED_BY_MEMKIT] if outcome.was_recovered else [_RECOVERED] if peak.failures else []
@@ -116,8 +116,7 @@ class Trials:
         cards = [gpu for gpu in KNOWN if too_few < gpu.mib < enough and gpu.runs_like(self.card)]
         while cards:
             middle = cards[(len(cards) - 1) // 2]
-            outcome = self.run(job, middle)
-            if outcome.peak and not (outcome.ran_out or outcome.doubt or outcome.peak.failures):
+            if (peak := self.run(job, middle).whole_peak) and not peak.failures:
                 notes = tuple(dict.fromkeys((_SMALLEST_BY_TRIAL, *result.notes)))
                 result = evolve(result, smallest_gpu=middle.name, notes=notes)
                 cards = [gpu for gpu in cards if gpu.mib < middle.mib]

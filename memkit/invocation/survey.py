@@ -7,28 +7,15 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from attrs import define
-
 from memkit.invocation import files, parsers
+from memkit.invocation.launch import launch
 from memkit.invocation.settings import Invocation, Setting
-from memkit.machine.state import process_wide
 from memkit.machine.warning import is_library_file
 from memkit.model._commands import masked
 from memkit.plugins import imported
 
 _HOLDS_SETTINGS = re.compile(r"(?i)conf|cfg|setting|arg|opt|param|const|default")
 _MOST_FILES = 30
-
-
-@define
-class Launch:
-    command: Sequence[str] | None = None
-    """What memkit was asked to run, without its secrets. It may start this process through others."""
-    is_simulated: bool = False
-    is_planning: bool = False
-
-
-launch = process_wide(Launch)
 
 
 def whole_command() -> list[str] | None:

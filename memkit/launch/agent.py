@@ -12,8 +12,8 @@ from typing import Any, NoReturn
 
 from memkit.inspection.growth import track_steps
 from memkit.inspection.notes import recovering
+from memkit.invocation.launch import launch
 from memkit.invocation.parsers import listen_to_parsers
-from memkit.invocation.survey import launch
 from memkit.model import Diagnosis
 from memkit.placement import JOB
 from memkit.processes.messages import Mailbox

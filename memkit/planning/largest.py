@@ -5,7 +5,7 @@ from attrs import evolve
 from memkit._shipped import Peak
 from memkit.invocation.changes import Change
 from memkit.model import Plan, format_size
-from memkit.planning.planner import Planner, finished, note_peak
+from memkit.planning.planner import Planner, note_peak
 from memkit.planning.sizes import SizeSearch
 
 PLACEHOLDER = "{}"
@@ -28,7 +28,7 @@ class LargestPlanner(Planner):
             outcome = self._run(f"{value} for {PLACEHOLDER}", change, self._trials.unlimited if is_unlimited else None)
             if not is_unlimited and outcome.peak:
                 search.room = self._room(outcome.peak)
-            if peak := finished(outcome):
+            if peak := outcome.whole_peak:
                 peaks.append(peak.allocated_bytes)
                 note_peak(search, value, peak)
                 if not is_unlimited or self._card.has_room_for(peak.needed_bytes):

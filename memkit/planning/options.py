@@ -11,7 +11,7 @@ from memkit.invocation.settings import Invocation
 from memkit.model import Diagnosis, format_size
 from memkit.planning import candidates
 from memkit.planning.candidates import KINDS, Batch, Candidate
-from memkit.planning.planner import MOST_OPTIONS, Planner, finished, note_peak
+from memkit.planning.planner import MOST_OPTIONS, Planner, note_peak
 from memkit.planning.sizes import SizeSearch
 from memkit.plugins import equal_pieces
 from memkit.simulator.cards import MAX_CARDS
@@ -68,11 +68,11 @@ class OptionPlanner(Planner):
         if candidate.ranks:
             wordings = [wordings[0]._replace(title=f"{candidate.ranks} cards")]
         outcome = self._attempt(candidate, _title(wordings))
-        if finished(outcome):
+        if outcome.whole_peak:
             self._accept(candidate, outcome, wordings)
         else:
             self._notes.append(f"{_title(wordings)}: {_why_not(outcome)}")
-        return finished(outcome) is not None
+        return outcome.whole_peak is not None
 
     def _try_together(
         self, switches: list[Candidate], recovery: list[Candidate], batch: Batch | None, diagnosis: Diagnosis
@@ -91,7 +91,7 @@ class OptionPlanner(Planner):
         failed, *later = self._trials.outcomes
         search = SizeSearch(self._room(failed.peak))
         search.note_run(batch.rows, fits=False)
-        if not beside.kinds and (whole := next(filter(None, map(finished, later)), None)):
+        if not beside.kinds and (whole := next(filter(None, (one.whole_peak for one in later)), None)):
             note_peak(search, batch.rows, whole)
         best, outcome, must_divide = None, failed, False
         most = 1 if beside.kinds else search.next_value()
@@ -100,8 +100,8 @@ class OptionPlanner(Planner):
                 break
             candidate = beside.with_also(batch.candidate(*shape))
             outcome = self._attempt(candidate, f"a batch of {shape[0]}")
-            search.note_run(shape[0], fits=finished(outcome) is not None)
-            if peak := finished(outcome):
+            search.note_run(shape[0], fits=outcome.whole_peak is not None)
+            if peak := outcome.whole_peak:
                 best = candidate, outcome, shape
                 note_peak(search, shape[0], peak)
             elif _is_same_failure(outcome, failed):
@@ -151,7 +151,7 @@ class OptionPlanner(Planner):
 
     def _explain_impasse(self, diagnosis: Diagnosis) -> None:
         larger = next((gpu for gpu in KNOWN if gpu.name == self._estimate.smallest_gpu), None)
-        if larger and self._runs_left and finished(self._run(larger.name, Change(tuple(self._job.command)), larger)):
+        if larger and self._runs_left and self._run(larger.name, Change(tuple(self._job.command)), larger).whole_peak:
             self._notes.insert(0, f"Another card: as it stands, the job ran on a pretend {larger.name}.")
         self._notes.insert(0, diagnosis.summary)
 

@@ -25,11 +25,6 @@ _NARROW = (
 )
 
 
-def finished(outcome: Outcome) -> Peak | None:
-    """The peak of a run that showed its whole need."""
-    return None if outcome.ran_out or outcome.doubt else outcome.peak
-
-
 def note_peak(search: SizeSearch, value: int, peak: Peak) -> None:
     held = breakdown(peak.holders)
     fixed = sum(held.get(kind, 0) for kind in ("parameters", "gradients", "optimizer"))
