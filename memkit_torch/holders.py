@@ -66,7 +66,8 @@ def _storage(tensor: Any, index: int | None, category: Category, name: str) -> t
         if tensor.get_device() != index:
             return ()
         storage = tensor.untyped_storage()
-        address = storage.data_ptr()
+        # A compiler's fake tensor claims to be on a card, and warns if it is asked where.
+        address = storage.data_ptr() if storage.device.type != "meta" else 0
         shape = None if tensor.is_nested else tuple(tensor.shape)
     except RuntimeError:  # sparse, fake and wrapper tensors have no storage of their own
         return ()

@@ -1,6 +1,7 @@
 """Every use of PyTorch's private API. The tests reach each one, so they fail when one moves."""
 
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache, partial
@@ -132,6 +133,34 @@ def registered_members(module: Any) -> list[list[tuple[str, Any]]]:
     """
     tables = (vars(module).get(name, {}) for name in ("_parameters", "_buffers", "_modules"))
     return [[pair for pair in list(table.items()) if pair[1] is not None] for table in tables]
+
+
+class GlobalPreHook:
+    """A context in which each module first calls ``hook``. Several threads may be in it.
+
+    PyTorch's own way gives the hook a new key each time, and compiled code, being guarded on keys, is compiled again.
+    """
+
+    _KEY = -1
+    _TABLES = ("forward_pre", "forward", "backward_pre", "backward")
+
+    def __init__(self, hook: Callable[[Any, Any], None]) -> None:
+        self._hook, self._module = hook, sys.modules["torch"].nn.modules.module
+        self._users, self._lock = 0, threading.Lock()
+        tables = [getattr(self._module, f"_global_{name}_hooks") for name in self._TABLES]
+        # Only torch.compile asks this, to warn that hooks are called once more. That does this one no harm.
+        self._module._has_any_global_hook = lambda: any(table.keys() - {self._KEY} for table in tables)
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._users += 1
+            self._module._global_forward_pre_hooks[self._KEY] = self._hook
+
+    def __exit__(self, *failure: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._module._global_forward_pre_hooks.pop(self._KEY, None)
 
 
 def is_backward_running_elsewhere() -> bool:

@@ -18,18 +18,22 @@ _LIGHTNING_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
 @contextmanager
 def observe_piece(observer: PieceObserver) -> Iterator[None]:
-    torch = imported("torch")
-    if torch is None:
+    if imported("torch") is None:
         yield
         return
     if generation := imported("transformers.generation.utils"):
         _report_generation(generation.GenerationMixin)
     token = _observer.set(observer)
     try:
-        with torch.nn.modules.module.register_module_forward_pre_hook(_before_module):
+        with _module_hook():
             yield
     finally:
         _observer.reset(token)
+
+
+@functools.cache
+def _module_hook() -> internals.GlobalPreHook:
+    return internals.GlobalPreHook(_before_module)
 
 
 def _before_module(module: Any, inputs: tuple[Any, ...]) -> None:

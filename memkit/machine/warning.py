@@ -8,7 +8,10 @@ import warnings
 
 from memkit.model import MemkitError, MemkitWarning
 
-_LIBRARY = re.compile(r"(?:site|dist)-packages|[/\\]lib(?:64)?[/\\]python\d|\\[Ll]ib\\|^<frozen|^<eval_with_key")
+_LIBRARY = re.compile(
+    r"(?:site|dist)-packages|[/\\]lib(?:64)?[/\\]python\d|\\[Ll]ib\\|^<frozen"
+    r"|^<eval_with_key|[/\\]c[a-z2-7]{51}\.py$"  # what a compiler wrote, in a cache that may be anywhere
+)
 _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__))
 _OWN_PREFIXES = (_OWN_FOLDER + os.sep, _OWN_FOLDER + "_")
 

@@ -41,7 +41,7 @@ _IMPASSES: dict[Impasse, str] = {
     "themselves",
     "holes": "all that could move has moved. The tensors in use, with the holes between them, fill the card",
     "unrepeatable": "the operation may have half run, or talks to other ranks, so it cannot be tried again",
-    "compiled": "a compiled graph needs all that it saved at once. Compile block by block, or set "
+    "compiled": "a compiled graph holds its tensors where they cannot move. Compile smaller parts of the model, or set "
     "TORCH_COMPILE_DISABLE=1",
     "foreign_optimizer": "only the framework's own optimizers that treat each weight alone can update in slices",
 }

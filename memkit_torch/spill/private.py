@@ -260,6 +260,17 @@ def call_around_optimizer_steps(before: Callable[[Any], None], after: Callable[[
     module.register_optimizer_step_post_hook(lambda optimizer, *_: after(optimizer))
 
 
+def call_after_scaled_steps(callback: Callable[[], None]) -> None:
+    """Also after one whose update ``GradScaler`` skipped, as it often does the first."""
+    callback = _unless_compiled(callback)
+
+    def update(plain: Callable[..., None], scaler: Any, args: Any, kwargs: Any) -> None:
+        plain(*args, **kwargs)
+        callback()
+
+    wrapt.wrap_function_wrapper("torch.amp.grad_scaler", "GradScaler.update", update)
+
+
 def call_after_new_weights(callback: Callable[[], None]) -> None:
     """Whenever an optimizer is made, or is given more to train."""
     callback = _unless_compiled(callback)

@@ -59,7 +59,7 @@ class KernelLaunches:
                 self._plain[kind], kind.run = kind.run, wrapt.FunctionWrapper(kind.run, self._launch)
 
     def _launch(self, run: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
-        self._before((args, kwargs))
+        self._before([getattr(one, "base", one) for one in (*args, *kwargs.values())])  # a descriptor has its tensor
         return run(*args, **kwargs)
 
     def unwatch(self) -> None:
@@ -86,7 +86,7 @@ def wrap_compiled_graphs(caller_for: Callable[[Any, bool], Callable[[Any, Sequen
     def compile_graph(compile_it: Callable[..., Any], output: Any, args: Any, kwargs: Any) -> Any:
         call = caller_for(args[0], _launches_in_sight(output.compiler_fn))
         compiled = compile_it(*args, **kwargs)
-        if isinstance(getattr(compiled, "__self__", compiled), sys.modules["torch"].fx.GraphModule):
+        if getattr(compiled, "__self__", compiled) is args[0]:
             return compiled  # it runs operation by operation already
         return _Opaque(compiled, lambda compiled, _, args, kwargs: call(compiled, args))
 

@@ -21,7 +21,7 @@ from memkit_torch.spill.checkpoints import Checkpoints
 from memkit_torch.spill.compiled import Graph
 from memkit_torch.spill.optimizers import OptimizerStates
 from memkit_torch.spill.saved import SavedTensors
-from memkit_torch.spill.unused import UnusedTensors, is_in_sight
+from memkit_torch.spill.unused import UnusedTensors
 
 __tracebackhide__ = True  # these frames stand between the program and its operations
 
@@ -81,6 +81,7 @@ class TorchSpiller:
         private.call_around_outermost_modules(self._before_model, self._after_model)
         private.call_around_optimizer_steps(self._before_update, self._after_update)
         private.call_before_building_backward_graphs(self._before_backward_graph)
+        private.call_after_scaled_steps(self._count_step)
         private.call_after_new_weights(self._look_afresh)
         Checkpoints(self._saved, self._is_watching).attach()
         private.wrap_undispatched_allocations(self._allocate_again)
@@ -147,11 +148,14 @@ class TorchSpiller:
     def _after_update(self, optimizer: Any) -> None:
         self._thread.optimizer = None
         if self._is_real_work():
-            if self._short_device is not None:
-                self._ledger.count_step(cards.live_bytes(self._short_device))
-                self._has_just_spilled = True
+            self._count_step()
             self._end_round()
         self._follow()
+
+    def _count_step(self) -> None:
+        if self._short_device is not None:
+            self._ledger.count_step(cards.live_bytes(self._short_device))
+            self._has_just_spilled = True
 
     def _is_real_work(self) -> bool:
         return self._is_on and self._has_started and not private.is_in_backward() and not cards.is_capturing()
@@ -268,7 +272,7 @@ class TorchSpiller:
 
     def _why_nothing_moves(self, shortage: retry.Shortage) -> Impasse:
         optimizer, saved = self._thread.optimizer, self._saved.has_any(shortage.device)
-        if private.is_compiled(node := private.running_node()) and not is_in_sight(node):
+        if private.is_compiled(private.running_node()):
             return "compiled"
         if optimizer is not None and not saved and not self._states.can_slice(optimizer):
             return "foreign_optimizer"

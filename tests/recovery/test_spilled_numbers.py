@@ -1,6 +1,7 @@
 """With spilling forced on the CPU, where the numbers are real, a run is the plain one to the bit."""
 
 import pytest
+from rig import skip_on
 
 pytestmark = pytest.mark.torch
 
@@ -72,8 +73,10 @@ def test_drawn_losses_optimizers_and_failure_points(cpu):
 
 
 def test_a_compiled_backward_pass_gets_back_all_that_was_taken_from_it(cpu):
+    skip_on("torch", "2.4", "cannot compile under a dispatch mode")
     result = cpu.run(f"""
         {SETUP}
+        import torch._functorch.config
         from memkit_torch.spill.unused import UnusedTensors
         class Precomputed(torch.autograd.Function):
             @staticmethod

@@ -63,6 +63,20 @@ def test_the_summary_counts_the_steps_before_a_failure_that_the_job_survived(car
     assert "in 3 step(s)" in result.stderr
 
 
+def test_a_step_whose_update_is_skipped_counts_as_a_step(card):
+    result = card.run(f"""
+        {SETUP}
+        memkit.protect()
+        model, scaler = blocks().cuda(), torch.amp.GradScaler()
+        optimizer = torch.optim.Adam(model.parameters())
+        scaler._maybe_opt_step = lambda *_: None  # the simulator computes no infinity
+        for _ in range(3):
+            scaler.scale(model(torch.randn(61, 256, 64, device="cuda")).mean()).backward()
+            scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+    """)
+    assert "in 3 step(s)" in result.stderr
+
+
 def test_saved_tensors_and_optimizer_state_come_back_byte_for_byte(card):
     """The simulator really copies up to 4 MiB."""
     result = card.run("""
@@ -185,7 +199,8 @@ def test_a_job_that_does_not_fit_finishes(card, job):
 
 
 def test_after_a_step_has_spilled_fewer_blocks_are_split_and_none_above_the_bound(simulated):
-    skip_on("torch", "2.4", "cannot tell its allocator's settings")
+    for version in ("2.4", "2.8"):
+        skip_on("torch", version, "cannot tell its allocator's settings")
     result = simulated(4096).run(f"""
         {SETUP}
         memkit.protect()
@@ -224,7 +239,7 @@ def test_ddp_keeps_its_own_reduction_and_fsdp2_moves_its_shards_of_state(simulat
         model.register_comm_hook(None, lambda state, bucket: buckets.append(1) or allreduce_hook(state, bucket))
         train(model, [61 if rank else 3] * 2)
         del model
-        mesh = torch.distributed.init_device_mesh("cuda", (2,))
+        mesh = torch.distributed.DeviceMesh.from_group(torch.distributed.group.WORLD, "cuda")
         wide = (nn.Linear(2048, 2048, device="cuda") for _ in range(24))
         model = nn.Sequential(blocks(), nn.Linear(64, 2048), *(fully_shard(one, mesh=mesh) for one in wide))
         optimizer = torch.optim.AdamW(fully_shard(model, mesh=mesh).parameters())
@@ -273,6 +288,7 @@ def test_allocations_that_pass_no_operation_get_room_too(card):
 
 
 def test_an_unseen_failure_does_not_read_as_a_cap(card):
+    skip_on("torch", "2.4", "cannot tell its fraction, so spilling sets none")
     result = card.run(f"""
         {SETUP}{FILL}
         import contextlib
