@@ -74,6 +74,7 @@ def test_drawn_losses_optimizers_and_failure_points(cpu):
 
 def test_a_compiled_backward_pass_gets_back_all_that_was_taken_from_it(cpu):
     skip_on("torch", "2.4", "cannot compile under a dispatch mode")
+    skip_on("torch", "2.8", "asserts if compiled code runs under two dispatch modes")
     result = cpu.run(f"""
         {SETUP}
         import torch._functorch.config

@@ -26,6 +26,8 @@ def test_a_backward_pass_that_does_not_fit_stays_compiled_and_no_kernel_gets_an_
     simulated, backend, is_dynamic
 ):
     skip_on("torch", "2.4", "keeps a graph's buffers out of sight")
+    if backend == "aot_eager":
+        skip_on("torch", "2.8", "keeps all of a graph's inputs until it returns")
     result = simulated(1024).run(f"""
         {SETUP}
         from torch._inductor.runtime.triton_heuristics import CachingAutotuner
