@@ -23,6 +23,6 @@ def _intercept(torch):
             return call.run()
         return questions.run(call)
 
-    interceptor = Interceptor(dispatch)
+    interceptor = Interceptor(dispatch, allows_compiling=True)
     interceptor.enter()
     call_in_new_threads(interceptor.enter)
