@@ -94,9 +94,12 @@ def free_bytes(device: Any) -> int:
     return room(device) - live_bytes(device)
 
 
-def surely_has_room(device: Any, size: int) -> bool:
-    """Without the pool's holes, which may all be too small."""
-    return room(device) - pool_bytes(device) >= size + _ROUNDING_OF_SEGMENTS
+def may_lack_room(device: Any, size: int) -> bool:
+    """Gloo is sure to copy its tensors, and the pool's holes may all be too small. Other work in place seldom does."""
+    distributed = sys.modules["torch"].distributed
+    if distributed.is_available() and distributed.is_initialized() and distributed.get_backend() == "gloo":
+        return room(device) - pool_bytes(device) < size + _ROUNDING_OF_SEGMENTS
+    return free_bytes(device) < size
 
 
 def can_allocate(device: Any, size: int) -> bool:

@@ -32,7 +32,6 @@ _LEAST_MOVE = 32 << 20
 
 
 class _ThisThread(threading.local):
-    pauses = 0
     is_making_room = False
     optimizer: Any = None
     """The one that is in its step."""
@@ -46,6 +45,8 @@ class TorchSpiller:
         self._detach = self._torch.ops.aten.detach.default
         self._is_on = self._is_attached = self._has_started = self._has_just_spilled = False
         self._thread, self._lock = _ThisThread(), threading.RLock()
+        self._paused_threads: list[int] = []
+        """Each as often as it is paused."""
         self._alertness, self._headroom, self._whole_blocks = Alertness(), Headroom(ledger), WholeBlocks()
         self._interceptor = dispatch.Interceptor(self._dispatch, allows_compiling=True)
         self._unused = UnusedTensors(ledger, self._moving_with_room, self._lock, self._interceptor.is_in_this_thread)
@@ -64,13 +65,13 @@ class TorchSpiller:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        self._thread.pauses += 1
+        self._paused_threads.append(threading.get_ident())
         self._headroom.give_up()
         self._follow()
         try:
             yield
         finally:
-            self._thread.pauses -= 1
+            self._paused_threads.remove(threading.get_ident())
             self._follow()
 
     def _attach(self) -> None:
@@ -98,7 +99,14 @@ class TorchSpiller:
         self._follow()
 
     def _is_watching(self) -> bool:
-        return self._is_on and self._alertness.is_alert and not self._thread.pauses and self._has_started
+        return self._is_on and self._alertness.is_alert and not self._is_paused() and self._has_started
+
+    def _is_paused(self) -> bool:
+        """A backward pass has threads of its own. They have no mode if the one that started it had none."""
+        if not self._paused_threads:
+            return False
+        is_unwatched_backward = private.is_in_backward() and not self._interceptor.is_in_this_thread()
+        return is_unwatched_backward or threading.get_ident() in self._paused_threads
 
     def _follow(self) -> None:
         """Enter or leave this thread. The backward pass's threads take after the one that starts it."""
@@ -189,7 +197,7 @@ class TorchSpiller:
         """An operation that cannot be tried again gets room beforehand, for a copy of each of these tensors."""
         if tensors and not cards.is_capturing():
             size, device = sum(tensor.nbytes for tensor in tensors), tensors[0].device
-            if self._alertness.has_failed or not cards.surely_has_room(device, size):
+            if self._alertness.has_failed or cards.may_lack_room(device, size):
                 shortage = retry.Shortage(device, size, is_in_the_pool=True)
                 while not cards.can_allocate(device, size) and not self._make_room(shortage):
                     self._alertness.note_failure()
@@ -203,7 +211,7 @@ class TorchSpiller:
 
     def _allocate_again(self, allocate: Callable[[], Any]) -> Any:
         """It goes round the dispatcher, and has failed once already."""
-        if not self._is_on or self._thread.pauses:
+        if not self._is_on or self._is_paused():
             return allocate()
         return self._with_room(allocate)
 

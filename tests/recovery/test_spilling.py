@@ -287,6 +287,22 @@ def test_allocations_that_pass_no_operation_get_room_too(card):
     assert [one["has_failed"] for one in result.told] == [True] * 5
 
 
+def test_a_trial_spills_nothing_in_its_backward_pass_either(card):
+    result = card.run(f"""
+        {SETUP}
+        memkit.protect()
+        model = nn.Sequential(nn.Linear(64, 2048), *(nn.Linear(2048, 2048) for _ in range(4))).cuda()
+        train(model, [1], optimizer=(optimizer := torch.optim.Adam(model.parameters())))
+        def trial(mib):
+            leaf = torch.ones(1, device="cuda", requires_grad=True)
+            leaf.register_hook(lambda _: torch.UntypedStorage(mib << 20, device="cuda") and None)
+            leaf.sum().backward()
+        memkit.find_batch_size(trial)
+        tell(away=sum(slots["exp_avg"].is_cpu for slots in optimizer.state.values()))
+    """)
+    assert (result["away"], BEGAN in result.stderr) == (0, False)
+
+
 def test_an_unseen_failure_does_not_read_as_a_cap(card):
     skip_on("torch", "2.4", "cannot tell its fraction, so spilling sets none")
     result = card.run(f"""
