@@ -1,7 +1,7 @@
 """Sums PyTorch's gradients over the pieces of a batch."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from memkit._shipped import GradientStep
@@ -105,10 +105,20 @@ class _SummedGradients:
         self._earlier, self._loss = {}, None
 
 
-def _without_graph(compute_loss: Callable[[], Any]) -> Any:
+@contextmanager
+def gradients_off() -> Iterator[None]:
+    """In older versions, such as 2.8, autocast reuses a weight that it cast here, which then gets no gradient."""
     torch = imported("torch")
     try:
         with torch.no_grad():
+            yield
+    finally:
+        torch.clear_autocast_cache()
+
+
+def _without_graph(compute_loss: Callable[[], Any]) -> Any:
+    try:
+        with gradients_off():
             return compute_loss()
     except RuntimeError as error:
         if "grad" not in str(error):  # as a loss that differentiates inside complains

@@ -89,6 +89,22 @@ def test_autocast_loss_scaling_and_batch_norm(cpu):
 
 
 @pytest.mark.torch
+def test_with_autocast_around_a_split_step_each_weight_gets_its_gradient(cpu):
+    """The norm's weights are not cast, so the backward pass runs even if the others have been cut off."""
+    result = cpu.run(f"""
+        {TORCH}
+        model.insert(1, nn.LayerNorm(8192))
+        def failing(piece):
+            torch.empty(1 << 50 if len(piece[0]) > 40 else 0)
+            return loss_function(piece)
+        with torch.autocast("cpu"):
+            _, gradients = memkit.accumulate(model, failing, weight=unmasked)([x[-101:], y[-101:]])
+        tell(has_one=[gradient is not None for gradient in gradients])
+    """)
+    assert result["has_one"] == [True] * 6
+
+
+@pytest.mark.torch
 def test_ranks_that_split_differently_end_with_the_weights_of_the_unsplit_run(cpu):
     script = cpu.write(f"""
         {TORCH}

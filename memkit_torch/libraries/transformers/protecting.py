@@ -10,6 +10,7 @@ from memkit._shipped import Piece, Redoable, StepGuard, replaced
 from memkit.plugins import equal_pieces, imported
 from memkit_torch import internals
 from memkit_torch.distributed import Ranks
+from memkit_torch.gradients import gradients_off
 from memkit_torch.libraries import probing
 from memkit_torch.libraries.transformers import splittable
 
@@ -125,7 +126,10 @@ class _Training:
                 if factor:
                     plain_backward(loss * factor, **options)
 
-            with replaced(accelerator, backward=backward), imported("torch").set_grad_enabled(bool(factor)):
+            with (
+                replaced(accelerator, backward=backward),
+                imported("torch").enable_grad() if factor else gradients_off(),
+            ):
                 return self._plain_step(model, rows, items)
 
         def attempt(pieces: Sequence[Piece]) -> Any:
