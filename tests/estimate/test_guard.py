@@ -206,14 +206,15 @@ def test_a_program_can_let_the_network_in(host):
 def test_torchrun_with_data_workers_and_a_checkpoint_gets_its_verdict(system):
     source = """
         import torch
-        torch.distributed.init_process_group("nccl")
-        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8).cuda())
-        torch.save(model.state_dict(), "out/model.pt")
-        assert torch.load("out/model.pt").keys() == model.state_dict().keys()
-        optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        for batch in torch.utils.data.DataLoader(torch.ones(64, 8), batch_size=4, num_workers=2):
-            model(batch.cuda()).sum().backward()
-            optimizer.step()
+        if __name__ == "__main__":  # from Python 3.14, each worker imports this file
+            torch.distributed.init_process_group("nccl")
+            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8).cuda())
+            torch.save(model.state_dict(), "out/model.pt")
+            assert torch.load("out/model.pt").keys() == model.state_dict().keys()
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            for batch in torch.utils.data.DataLoader(torch.ones(64, 8), batch_size=4, num_workers=2):
+                model(batch.cuda()).sum().backward()
+                optimizer.step()
     """
     put(system.folder, "out/model.pt")
     launcher = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2")
