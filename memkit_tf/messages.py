@@ -61,6 +61,8 @@ def _stage(operation: str, shape: tuple[int, ...], frames: str) -> Literal["opti
         return "optimizer"
     if _INITIALIZER_OP.search(operation) or _is_a_weights_gradient(operation, shape) or _WEIGHTS_FRAME.search(frames):
         return "weights"
+    if ".predict(" in frames and "tree_map" in frames:  # what it copies there may be its inputs or its outputs
+        return None
     return "data" if "_EagerConst" in operation or "from_tensor_slices" in frames else None
 
 

@@ -4,6 +4,8 @@ import pytest
 from pasting import assert_cured, diagnosed, example, ids, run_job
 from rig import assert_shown, skip_on
 
+import memkit
+
 pytestmark = pytest.mark.tensorflow
 
 IMAGES = "keras.Input([68, 68, 3]), Conv2D(256, 3), Conv2D(256, 3), GlobalMaxPooling2D(), Dense(1)"
@@ -44,6 +46,18 @@ def test_the_batch_of_predict_is_blamed_and_not_its_input(simulated):
     diagnosis = diagnosed(machine, source, "activations")["diagnosis"]
     assert "drop_holder" not in ids(diagnosis)
     assert_cured(machine, source, diagnosis)
+
+
+def test_a_copy_that_fails_as_predict_maps_its_tensors_is_not_blamed_on_the_data_set():
+    log = """Traceback (most recent call last):
+  File "job.py", line 8, in <module>
+    model.predict(x, batch_size=8)
+  File "/venv/lib/python3.11/site-packages/optree/ops.py", line 798, in tree_map
+    return treespec.unflatten(map(func, *flat_args))
+tensorflow.python.framework.errors_impl.InternalError: Failed copying input tensor from \
+/job:localhost/replica:0/task:0/device:CPU:0 to /job:localhost/replica:0/task:0/device:GPU:0 in order to run \
+_EagerConst: Dst tensor is not initialized."""
+    assert memkit.diagnose(log).situation is None
 
 
 def test_the_outputs_of_predict(simulated):
