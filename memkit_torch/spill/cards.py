@@ -78,7 +78,7 @@ def generator_of(device: Any) -> Any:
 
 def room(device: Any) -> int:
     cuda = sys.modules["torch"].cuda
-    possible = int(cuda.memory_reserved(device) + cuda.mem_get_info(device)[0])
+    possible = pool_bytes(device) + int(cuda.mem_get_info(device)[0])
     return min(possible, usage.cap(cuda, device.index) or possible)
 
 
@@ -157,7 +157,7 @@ class Headroom:
         cuda = sys.modules["torch"].cuda
         free, total = cuda.mem_get_info(device)
         headroom = min(max(total * _HEADROOM, _LEAST_HEADROOM), _MOST_HEADROOM)
-        if 0 < (fraction := (cuda.memory_reserved(device) + free - headroom) / total) < earlier:
+        if 0 < (fraction := (pool_bytes(device) + free - headroom) / total) < earlier:
             knob.set(fraction, index)
             self._ledger.note_ceiling(round(fraction * total))
         self._fractions[index] = earlier, knob.get(index)

@@ -260,26 +260,24 @@ def call_around_optimizer_steps(before: Callable[[Any], None], after: Callable[[
     module.register_optimizer_step_post_hook(lambda optimizer, *_: after(optimizer))
 
 
-def call_after_scaled_steps(callback: Callable[[], None]) -> None:
-    """Also after one whose update ``GradScaler`` skipped, as it often does the first."""
+def _call_after(module: str, method: str, callback: Callable[[], None]) -> None:
     callback = _unless_compiled(callback)
 
-    def update(plain: Callable[..., None], scaler: Any, args: Any, kwargs: Any) -> None:
+    def call(plain: Callable[..., None], _: object, args: Any, kwargs: Any) -> None:
         plain(*args, **kwargs)
         callback()
 
-    wrapt.wrap_function_wrapper("torch.amp.grad_scaler", "GradScaler.update", update)
+    wrapt.wrap_function_wrapper(module, method, call)
+
+
+def call_after_scaled_steps(callback: Callable[[], None]) -> None:
+    """Also after one whose update ``GradScaler`` skipped, as it often does the first."""
+    _call_after("torch.amp.grad_scaler", "GradScaler.update", callback)
 
 
 def call_after_new_weights(callback: Callable[[], None]) -> None:
     """Whenever an optimizer is made, or is given more to train."""
-    callback = _unless_compiled(callback)
-
-    def add_param_group(add: Callable[..., None], optimizer: Any, args: Any, kwargs: Any) -> None:
-        add(*args, **kwargs)
-        callback()
-
-    wrapt.wrap_function_wrapper("torch.optim.optimizer", "Optimizer.add_param_group", add_param_group)
+    _call_after("torch.optim.optimizer", "Optimizer.add_param_group", callback)
 
 
 def bare_step(kind: Any) -> Any:
